@@ -1,0 +1,71 @@
+"""Federated learning with a small fraction of the bytes, and a smaller model at the end.
+
+Names load on first use, so that a client never imports what only a server needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+_HOMES = {
+    "client": ["Client"],
+    "config": ["Config"],
+    "errors": [
+        "ConfigError",
+        "FedAHPError",
+        "MessageError",
+        "ModelError",
+        "PluginError",
+        "UsageError",
+    ],
+    "export": ["export_model"],
+    "gradients": ["GradientMeter"],
+    "hooks": ["hookimpl"],
+    "report": ["Event", "RoundReport"],
+    "run": ["Run"],
+    "server": ["Server"],
+    "structure.layout": ["Layout"],
+    "structure.resize": ["load_state_dict", "unpadding"],
+    "values": ["Aggregation", "Broadcast", "ClientId", "Download", "Receipt", "Update"],
+    "wire.messages": ["sender"],
+    "wire.tensors": ["Quantised", "round_step"],
+}
+_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+
+if TYPE_CHECKING:
+    from fedahp_plugins.client import Client as Client
+    from fedahp_plugins.config import Config as Config
+    from fedahp_plugins.errors import ConfigError as ConfigError
+    from fedahp_plugins.errors import FedAHPError as FedAHPError
+    from fedahp_plugins.errors import MessageError as MessageError
+    from fedahp_plugins.errors import ModelError as ModelError
+    from fedahp_plugins.errors import PluginError as PluginError
+    from fedahp_plugins.errors import UsageError as UsageError
+    from fedahp_plugins.export import export_model as export_model
+    from fedahp_plugins.gradients import GradientMeter as GradientMeter
+    from fedahp_plugins.hooks import hookimpl as hookimpl
+    from fedahp_plugins.report import Event as Event
+    from fedahp_plugins.report import RoundReport as RoundReport
+    from fedahp_plugins.run import Run as Run
+    from fedahp_plugins.server import Server as Server
+    from fedahp_plugins.structure.layout import Layout as Layout
+    from fedahp_plugins.structure.resize import load_state_dict as load_state_dict
+    from fedahp_plugins.structure.resize import unpadding as unpadding
+    from fedahp_plugins.values import Aggregation as Aggregation
+    from fedahp_plugins.values import Broadcast as Broadcast
+    from fedahp_plugins.values import ClientId as ClientId
+    from fedahp_plugins.values import Download as Download
+    from fedahp_plugins.values import Receipt as Receipt
+    from fedahp_plugins.values import Update as Update
+    from fedahp_plugins.wire.messages import sender as sender
+    from fedahp_plugins.wire.tensors import Quantised as Quantised
+    from fedahp_plugins.wire.tensors import round_step as round_step
+else:
+    __all__ = sorted(_HOME_OF)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOME_OF:
+            raise AttributeError(f"module 'fedahp_plugins' has no attribute '{name}'")
+        return getattr(import_module(f"fedahp_plugins.{_HOME_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,68 @@
+"""A server's state between rounds, in one checksummed file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from fedahp_plugins.errors import MessageError, UsageError
+from fedahp_plugins.files import replacing
+from fedahp_plugins.plugins import Plugins
+from fedahp_plugins.run import Run
+from fedahp_plugins.shared_model import SharedModel
+from fedahp_plugins.wire.frame import Kind, reading, seal, unseal
+from fedahp_plugins.wire.layouts import describe
+from fedahp_plugins.wire.packing import pack, unpack
+
+Scores = dict[str, tuple[int, dict[str, float]]]
+
+
+def save(
+    path: Path, run_id: bytes, run: Run, shared: SharedModel, plugins: Plugins, scores: Scores
+) -> None:
+    contents = {
+        "run_id": run_id,
+        "identity": _identity(run, shared),
+        "origins": shared.origins,
+        "tables": shared.tables,
+        "version": shared.dump(shared.version),
+        "run": run.dump(),
+        "plugins": plugins.dump(),
+        "scores": scores,
+    }
+    with replacing(path) as partial:
+        partial.write_bytes(seal(Kind.CHECKPOINT, contents))
+
+
+def restore(path: Path, run: Run, shared: SharedModel, plugins: Plugins) -> tuple[bytes, Scores]:
+    """Load all of the checkpoint, or raise and change nothing."""
+    try:
+        contents = unseal(path.read_bytes(), Kind.CHECKPOINT)[1]
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except MessageError as error:
+        raise MessageError(f"{path} cannot be restored; use an earlier one. {error}") from error
+    start = shared.origins, shared.tables
+    try:
+        with reading(), run.undone_on_error():
+            for part, ours in _identity(run, shared).items():
+                if contents["identity"][part] != ours:
+                    raise UsageError(
+                        f"{path} was saved by a server with another {part}, so it does not fit. "
+                        "Build this server with the same unpruned model, method and codec."
+                    )
+            result = bytes(contents["run_id"]), dict(contents["scores"])
+            shared.origins, shared.tables = contents["origins"], contents["tables"]
+            shared.adopt(shared.parse(contents["version"]))
+            plugins.states = dict(contents["plugins"])
+            run.load(contents["run"])
+            return result
+    except BaseException:
+        shared.origins, shared.tables = start
+        raise
+
+
+def _identity(run: Run, shared: SharedModel) -> Any:
+    config = run.config
+    parts = {"model": describe(shared.whole), "method": config.method, "codec": config.codec}
+    return unpack(pack(parts))  # as it will read back: tuples become lists

@@ -1,0 +1,90 @@
+"""The options: one flat, typed set, the same for every host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedahp_plugins.errors import ConfigError
+from fedahp_plugins.options import Options, as_word, nearest
+from fedahp_plugins.policies import METHODS
+
+
+class Config(Options):
+    """Options for a run; docs/options.md explains each. Some defaults depend on `method`."""
+
+    method: str = "fedahp"
+    seed: int = Field(0, ge=0, lt=2**63)
+    num_rounds: int | None = Field(None, ge=1)
+    plugins: tuple[str, ...] = ()
+    local_keys: tuple[str, ...] = ()
+    metric: str | None = None
+    metric_goal: Literal["max", "min"] | None = None
+    log: str | None = None
+    checkpoint: str | None = None
+    stragglers: bool = False
+
+    codec: bool = False
+    compression: float = Field(1.0, ge=0.01, le=8)
+
+    rho_min: float = Field(0.0, ge=0, lt=1)
+    rho_max: float = Field(0.5, ge=0, lt=1)
+    alpha: float = Field(0.5, ge=0, le=1)
+    bounds: Literal["previous", "current"] = "previous"
+    eta: float = Field(1.0, gt=0)
+
+    rho_total: float = Field(0.6, ge=0, lt=1)
+    r_stab: float = Field(0.002, gt=0)
+    patience: int = Field(5, ge=1)
+    importance: Literal["filter", "group"] = "filter"
+    prune_frozen: bool = False
+    guard: bool = False
+    guard_rounds: int = Field(10, ge=2)
+
+    stc_share: float = Field(0.01, gt=0, le=1)
+    lottery_accuracy: float = Field(0.5, ge=0, le=1)
+
+    def __init__(self, **options: Any) -> None:
+        method = as_word(options.get("method", "fedahp"))
+        if method not in METHODS:
+            raise ConfigError(f"There is no method '{method}'. {nearest(method, METHODS)}")
+        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+        chosen = {*options}
+        super().__init__(**METHODS[method].defaults | options | {"method": method})
+        self.model_fields_set.intersection_update(chosen)  # so that `replace` can change method
+
+    @classmethod
+    def from_mapping(cls, options: Mapping[str, Any], prefix: str = "", **defaults: Any) -> Config:
+        """From a host's settings, such as `{"fedahp-rho-max": "0.3"}` with prefix "fedahp-".
+
+        Keys without the prefix are the host's own. Case does not matter, nor "-" against "_".
+        """
+        ours: dict[str, Any] = {}
+        for key, value in options.items():
+            if as_word(key).startswith(as_word(prefix)):
+                name = as_word(key).removeprefix(as_word(prefix)).replace("-", "_")
+                if ours.setdefault(name, value) != value:
+                    raise ConfigError(f"The option '{key}' is set twice, differently. Keep one.")
+        return cls(**defaults | ours)
+
+    def _check_together(self) -> None:
+        if self.rho_min > self.rho_max:
+            raise ConfigError(
+                f"rho_min ({self.rho_min}) is above rho_max ({self.rho_max}), so no upload ratio "
+                "lies between them. Lower rho_min, or raise rho_max."
+            )
+        if self.metric not in (None, "accuracy", "loss") and self.metric_goal is None:
+            raise ConfigError(
+                f"We cannot tell whether a higher '{self.metric}' is better. "
+                "Set metric_goal to 'max' or 'min'."
+            )
+        if self.metric is None and self.metric_goal is not None:
+            raise ConfigError("metric_goal is set, but not the metric that it is for. Set metric.")
+        if self.codec and METHODS[self.method].own_coding:
+            raise ConfigError(
+                f"The method '{self.method}' codes its own downloads, so the codec cannot. "
+                "Leave the option codec off."
+            )

@@ -1,0 +1,1 @@
+"""The `fedahp` command: data, models and simulated federations. It needs the `lab` extra."""

@@ -1,0 +1,90 @@
+"""What is trained, on what and how; and the named workloads."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedahp_plugins import ConfigError
+from fedahp_plugins.options import Options, nearest
+
+
+class Experiment(Options):
+    data: str = Field(
+        "fashion-mnist",
+        description="mnist, fashion-mnist, cifar10, cifar100, digits, or a folder of images",
+    )
+    data_dir: str = Field("data", description="where torchvision keeps its downloads")
+    image_size: int | None = Field(None, ge=4, description="resize images to this side")
+    train_size: int | None = Field(None, ge=2, description="use only so many training images")
+    validation_size: int = Field(5000, ge=1, description="held out; at most a fifth of the data")
+    test_size: int | None = Field(None, ge=1, description="use only so many test images")
+    model: str = Field("cnn", description="cnn, resnet18, resnet18-pretrained, or module:function")
+    partition: Literal["iid", "dirichlet", "two-class"] = Field(
+        "dirichlet", description="iid, dirichlet or two-class"
+    )
+    concentration: float = Field(0.5, gt=0, description="of the Dirichlet partition")
+    clients: int = Field(100, ge=1)
+    cohort: int = Field(30, ge=1, description="clients in each round")
+    rounds: int = Field(100, ge=1)
+    epochs: int = Field(1, ge=1, description="local epochs in each round")
+    batch_size: int = Field(32, ge=1)
+    optimizer: Literal["sgd", "adamw"] = Field("sgd", description="sgd or adamw")
+    lr: float = Field(0.01, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    test_every: int = Field(1, ge=1, description="rounds between tests, before the last tenth")
+
+    def _check_together(self) -> None:
+        if self.cohort > self.clients:
+            raise ConfigError(
+                f"A cohort of {self.cohort} cannot be drawn from {self.clients} clients. "
+                "Lower cohort, or raise clients."
+            )
+
+
+WORKLOADS: dict[str, dict[str, Any]] = {
+    "digits": {
+        "data": "digits",
+        "clients": 20,
+        "cohort": 10,
+        "rounds": 100,
+        "epochs": 2,
+        "lr": 0.03,
+    },
+    "fashion": {"test_every": 5},
+    "mnist": {"data": "mnist", "rounds": 200, "epochs": 5, "test_every": 5},
+    "resnet": {
+        "data": "cifar10",
+        "model": "resnet18",
+        "clients": 50,
+        "cohort": 10,
+        "rounds": 40,
+        "validation_size": 2000,
+        "test_every": 4,
+    },
+    "finetune": {
+        "data": "cifar10",
+        "model": "resnet18-pretrained",
+        "image_size": 64,
+        "train_size": 5000,
+        "validation_size": 500,
+        "clients": 5,
+        "cohort": 5,
+        "rounds": 12,
+        "lr": 0.001,
+        "test_every": 4,
+    },
+}
+WORKLOADS["finetune-adamw"] = WORKLOADS["finetune"] | {"optimizer": "adamw", "lr": 0.00005}
+
+
+def workload(name: str, **changes: Any) -> Experiment:
+    """A named workload. With fewer clients than its cohort, and no cohort given, all take part."""
+    if name.lower() not in WORKLOADS:
+        raise ConfigError(f"There is no workload '{name}'. {nearest(name, WORKLOADS)}")
+    options = WORKLOADS[name.lower()]
+    if "clients" in changes and "cohort" not in changes:
+        clients = Experiment(clients=changes["clients"], cohort=1).clients
+        changes["cohort"] = min(clients, Experiment(**options).cohort)
+    return Experiment(**options | changes)

@@ -1,0 +1,55 @@
+"""The built-in plugins, one to a file, and the methods: named sets of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedahp_plugins.config import Config
+
+#: Plugin name to module and class. Names travel in every message, so they are short.
+BUILT_IN = {
+    "counter": "counter:CounterAggregation",
+    "codec": "precision:Precision",
+    "prefix": "prefix:PrefixUpload",
+    "paper-prefix": "prefix:PaperPrefixUpload",
+    "trend-pruning": "trend_pruning:TrendPruning",
+    "paper-pruning": "paper_pruning:PaperPruning",
+    "guard": "guard:Guard",
+    "run-log": "run_log:RunLog",
+    "stc": "stc:SparseTernaryCompression",
+    "lotteryfl": "lotteryfl:LotteryFL",
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    plugins: tuple[str, ...]
+    #: Where its defaults differ from those in `Config`, which are the paper's.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    own_coding: bool = False
+
+
+METHODS = {
+    "fedahp": Method(
+        ("prefix", "trend-pruning"),
+        {"codec": True, "guard": True, "rho_max": 0.1, "importance": "group"},
+    ),
+    "fedahp-paper": Method(("paper-prefix", "paper-pruning")),
+    "fedavg": Method(()),
+    "stc": Method(("stc",), own_coding=True),
+    "lotteryfl": Method(("lotteryfl",), own_coding=True),
+}
+
+
+def plugin_names(config: Config) -> list[str]:
+    """The plugins of a run, in order. The guard judges the last prune before the next is made."""
+    switches = {
+        "counter": True,
+        "codec": config.codec,
+        "guard": config.guard,
+        "run-log": config.log,
+    }
+    names = [name for name, on in switches.items() if on]
+    return list(dict.fromkeys([*names, *METHODS[config.method].plugins, *config.plugins]))

@@ -1,0 +1,84 @@
+"""Counter aggregation (FedAHP eqs. 9-11): average each weight over the clients that sent it.
+
+With whole uploads it is FedAvg. It serves prefixes, sub-models and dropped layers alike.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fedahp_plugins import Aggregation, Run, hookimpl
+from fedahp_plugins.structure.layout import Slot
+
+#: Coding noise is sized for the whole cohort. A place that few sent must not get theirs in full.
+_MIN_SHARE_WITH_CODEC = 0.25
+
+
+class _Mean:
+    """Sum and Count for one tensor, with sample counts scaled to add up to one."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._sum = torch.zeros(slot.shape, dtype=_sum_dtype(slot))
+        self._count: Tensor | float = 0.0
+
+    def add(self, sent: Slot, values: Tensor, mask: Tensor | None, share: float) -> None:
+        if sent.shape != self._slot.shape:
+            mask = sent.move(
+                torch.ones(sent.shape, dtype=torch.bool) if mask is None else mask, self._slot
+            )
+            values = sent.move(values, self._slot)
+        self._sum.add_(values, alpha=share)
+        if mask is None:
+            self._count += share
+            return
+        if not isinstance(self._count, Tensor):
+            self._count = torch.full_like(self._sum, self._count)
+        self._count.add_(mask, alpha=share)
+
+    def result(self, min_share: float = 0.0) -> Tensor:
+        """Where nobody sent anything, Sum is zero, and the paper's tiny constant keeps it so."""
+        count = torch.as_tensor(self._count, dtype=self._sum.dtype)
+        return self._sum.div_(count.clamp_(min=max(min_share, 1e-30)))
+
+    def result_or(self, old: Tensor) -> Tensor:
+        return torch.where(torch.as_tensor(self._count) > 0, self.result(), old)
+
+
+class CounterAggregation:
+    name = "counter"
+
+    @hookimpl
+    def on_aggregate(self, run: Run, aggregation: Aggregation) -> None:
+        old, new = aggregation.previous, aggregation.weights
+        total = sum(receipt.num_examples for receipt in aggregation.receipts)
+        means = {s.name: _Mean(s) for s in run.layout.with_role("trained", "buffer", "exact")}
+        changed = set()
+        for update in aggregation.updates():
+            share = update.num_examples / total
+            for name, delta in update.deltas.items():
+                means[name].add(update.layout[name], delta, update.masks.get(name), share)
+            for name, value in update.buffers.items():
+                sent = update.layout[name]
+                before = run.layout[name].move(old[name], sent)
+                if not torch.equal(value, before):
+                    changed.add(name)
+                if sent.role == "exact" and not value.is_floating_point():
+                    value = (value.long() - before.long()).double()  # a float cannot hold 2**53 + 1
+                means[name].add(sent, value, None, share)
+
+        min_share = _MIN_SHARE_WITH_CODEC if run.config.codec else 0.0
+        for slot in run.layout.with_role("trained"):
+            step = means.pop(slot.name).result(min_share)
+            new[slot.name] = step.mul_(run.config.eta).add_(old[slot.name])
+        for name in changed:
+            if old[name].is_floating_point():
+                new[name] = means[name].result_or(old[name]).to(old[name].dtype)
+            else:
+                change = means[name].result().round().long()
+                new[name] = (old[name].long() + change).to(old[name].dtype)
+
+
+def _sum_dtype(slot: Slot) -> torch.dtype:
+    return torch.float64 if slot.role == "exact" else slot.work_dtype

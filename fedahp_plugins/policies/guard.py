@@ -1,0 +1,88 @@
+"""The guard: undo a prune that cost accuracy, and compress less when the score collapses."""
+
+from __future__ import annotations
+
+import math
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from fedahp_plugins import Run, hookimpl
+from fedahp_plugins.values import State
+
+#: A prune has recovered if the score is within this share of where its trend was leading.
+_TOLERANCE = 0.001
+#: A collapse loses this share of all that was gained, and at least the second share of the score.
+_COLLAPSE_OF_GAIN, _COLLAPSE_OF_SCORE = 0.5, 0.1
+_MAX_CAUTION = 16
+
+
+class Guard:
+    name = "guard"
+
+    @hookimpl
+    def on_prune(self, run: Run, before: dict[str, Any], state: State) -> None:
+        # A prune on top of one still on trial is judged with it.
+        if run.scores and "trial" not in state:
+            state["trial"] = {"before": before, "trend": _trend(run), "score": run.scores[-1][1]}
+            run.progress.hold_pruning = run.progress.hold_pruning or "trial"
+        if "trial" in state:
+            state["trial"]["start"] = len(run.scores)
+
+    @hookimpl
+    def on_round_end(self, run: Run, state: State) -> None:
+        if not run.scored_now:
+            return
+        trial = state.get("trial")
+        if trial is None:
+            self._watch_for_collapse(run, state)
+        elif len(run.scores) - trial["start"] >= run.config.guard_rounds:
+            del state["trial"]
+            if _recovered(run, trial):
+                run.say("recovered", "the score has recovered from the prune")
+                if run.progress.hold_pruning == "trial":
+                    run.progress.hold_pruning = None
+            else:
+                run.regrow(trial["before"], "the score did not come back, so pruning stops")
+                run.progress.hold_pruning = "undone"
+
+    @hookimpl
+    def on_finish(self, run: Run, state: State) -> None:
+        trial = state.pop("trial", None)
+        if trial is None:
+            return
+        # A model that is behind its trend, but ahead of the old one, is still the better of them.
+        unscored = len(run.scores) == trial["start"]
+        if unscored or (run.scores[-1][1] < trial["score"] and not _recovered(run, trial)):
+            run.roll_back(trial["before"], "the run ended before the score came back")
+        if run.progress.hold_pruning == "trial":
+            run.progress.hold_pruning = None
+
+    def _watch_for_collapse(self, run: Run, state: State) -> None:
+        first, score = run.scores[0][1], run.scores[-1][1]
+        best = state["best"] = max(state.get("best", score), score)
+        progress = run.progress
+        if score == best:
+            progress.caution = max(progress.caution / 2, 1.0)
+        elif progress.caution < _MAX_CAUTION and best - score > max(
+            _COLLAPSE_OF_GAIN * (best - first), _COLLAPSE_OF_SCORE * abs(best)
+        ):
+            progress.caution *= 2
+            run.say("collapse", "the score collapsed, so messages are fuller until it recovers")
+
+
+def _trend(run: Run) -> list[float]:
+    """Slope and intercept of the later scores against log(round), as learning slows like that."""
+    count = max(len(run.scores) // 2, min(len(run.scores), 2))
+    rounds, scores = np.array(run.scores[-count:]).T
+    slope = max(float(np.polyfit(np.log(rounds), scores, 1)[0]), 0.0) if count > 1 else 0.0
+    return [slope, float(scores.mean() - slope * np.log(rounds).mean())]
+
+
+def _recovered(run: Run, trial: State) -> bool:
+    since = run.scores[trial["start"] :]
+    slope, intercept = trial["trend"]
+    later = since[len(since) // 2 :]
+    expected = fmean(intercept + slope * math.log(number) for number, _ in later)
+    return fmean(score for _, score in later) >= expected - _TOLERANCE * abs(expected)

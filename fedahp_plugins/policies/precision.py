@@ -1,0 +1,45 @@
+"""How coarse the codec may be, in both directions. Every step is relative, so none needs tuning."""
+
+from __future__ import annotations
+
+from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
+
+#: An upload's noise, as a multiple of its own energy, for each client that it is averaged with.
+_NOISE_PER_CLIENT = 0.4
+_MAX_NOISE = 24
+#: A download step, as a multiple of the RMS of all that the tensor has learned so far.
+_GRID_STEP = 1.8
+#: Tensors below this size get more bits for each entry: they cost little and each entry counts.
+_LARGE_TENSOR = 16_000
+#: A model below this size is cheap beside a message's header, and has no weights to spare.
+_SMALL_MODEL = 20_000
+
+
+class Precision:
+    name = "codec"
+
+    @hookimpl
+    def on_broadcast(self, run: Run, broadcast: Broadcast) -> None:
+        if broadcast.purpose == "train":
+            noise = min(_NOISE_PER_CLIENT * len(run.cohort), _MAX_NOISE)
+            broadcast.settings[self.name] = noise * _coarseness(run)
+
+    @hookimpl
+    def on_client_update(self, update: Update, settings: float) -> None:
+        for name, size in _relative_sizes(update.layout).items():
+            update.noise[name] = settings * size**0.3
+
+    @hookimpl
+    def on_aggregate(self, run: Run, aggregation: Aggregation) -> None:
+        step = _GRID_STEP * _coarseness(run)
+        for name, size in _relative_sizes(run.layout).items():
+            aggregation.grid_steps[name] = step * size**0.5
+
+
+def _coarseness(run: Run) -> float:
+    size = sum(slot.size for slot in run.layout.select({}).with_role("trained"))
+    return run.config.compression / run.progress.caution * min(1, max(size / _SMALL_MODEL, 0.02))
+
+
+def _relative_sizes(layout: Layout) -> dict[str, float]:
+    return {s.name: min(1, max(s.size, 1) / _LARGE_TENSOR) for s in layout.with_role("trained")}

@@ -1,0 +1,53 @@
+"""FedAHP's triggered pruning, made safe: it judges the trend, and cuts a little at a time."""
+
+from __future__ import annotations
+
+from statistics import fmean, pstdev
+
+from fedahp_plugins import Run, hookimpl
+from fedahp_plugins.policies.paper_pruning import has_new_score
+from fedahp_plugins.values import State
+
+#: A prune takes this share of a wide layer. Narrower ones have less to spare, and lose less.
+_STEP, _WIDE = 0.25, 128
+#: Wide layers keep a multiple of this many channels, which vector units and GPUs run best.
+_ALIGNMENT, _ALIGN_FROM = 8, 64
+_MIN_GAIN = 0.02
+
+
+class TrendPruning:
+    name = "trend-pruning"
+
+    @hookimpl
+    def on_round_end(self, run: Run, state: State) -> None:
+        config = run.config
+        if not config.rho_total or not has_new_score(run) or state.get("done"):
+            return
+        scores = [score for _, score in run.scores]
+        if run.progress.hold_pruning or len(scores) - state.get("last", 0) < 2 * config.patience:
+            return
+        earlier = scores[-2 * config.patience : -config.patience]
+        recent = scores[-config.patience :]
+        level = abs(fmean(earlier))
+        if abs(fmean(recent) - fmean(earlier)) >= config.r_stab * config.patience * level:
+            return
+        if fmean(recent) - scores[0] <= max(_MIN_GAIN * level, 3 * pstdev(earlier + recent)):
+            why = "the score is flat, but no better than at first, so this may not be convergence"
+        elif config.num_rounds and run.round + 2 * config.guard_rounds > config.num_rounds:
+            why = "too few rounds are left to recover from a prune"
+        elif run.narrow({name: _next_width(run, name, len(k)) for name, k in run.kept.items()}):
+            state["last"] = len(scores)
+            return
+        else:
+            state["done"] = True
+            why = "no layer has a channel to spare within rho_total"
+        run.say("not-pruning", f"not pruning: {why}", once=True)
+
+
+def _next_width(run: Run, name: str, width: int) -> int:
+    group = run.channels.groups[name]
+    share = _STEP * min(max(group.size / _WIDE, 1 / 3), 1)
+    wanted = width - int(width * share)
+    if wanted >= _ALIGN_FROM:
+        wanted = round(wanted / _ALIGNMENT) * _ALIGNMENT
+    return max(wanted, group.width - int(group.width * run.config.rho_total + 1e-9))

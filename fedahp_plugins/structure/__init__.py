@@ -1,0 +1,4 @@
+"""Channel groups, pruning, resizing and FLOPs.
+
+Clients need only `layout` and `resize`, so this package imports nothing itself.
+"""

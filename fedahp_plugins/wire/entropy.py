@@ -1,0 +1,273 @@
+"""Lossless coding of integer arrays, mostly zeros, in one range-coded stream.
+
+Only the non-zeros are coded: the gap before each, its size and its sign. Dense arrays and raw
+tensors go to zstd instead, which is far faster for each symbol.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import constriction
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from fedahp_plugins.errors import MessageError
+
+Ints = NDArray[np.signedinteger[Any]]
+_models = constriction.stream.model
+
+#: A number is coded as its class (two to an octave) and its offset in that class.
+_CLASS_STARTS = np.array([0, 1, *((2 + half) << e for e in range(32) for half in (0, 1))])
+_CLASS_WIDTHS = np.diff(_CLASS_STARTS)
+_CLASSES = len(_CLASS_WIDTHS)
+_UNIFORM_LIMIT = 1 << 16
+_uniform = lru_cache(maxsize=64)(_models.Uniform)
+#: Many counts are zero, and small ones are commoner than large.
+_BIT_LENGTHS = _models.Categorical(
+    np.array([0.3, *(1 / (n + 4) / 3 for n in range(40))]), perfect=False
+)
+_PRIOR_WEIGHT = 64
+_DENSE_FROM_SIZE, _DENSE_FROM_SHARE = 1 << 15, 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """The non-zeros of a flat integer array, by ascending position."""
+
+    size: int
+    positions: Ints
+    values: Ints
+
+    @classmethod
+    def of(cls, array: Ints) -> Sparse:
+        positions = np.flatnonzero(array != 0)
+        return cls(array.size, positions, array.ravel()[positions])
+
+    def dense(self) -> Ints:
+        array = np.zeros(self.size, self.values.dtype)
+        array[self.positions] = self.values
+        return array
+
+
+def damaged(reason: str) -> MessageError:
+    return MessageError(f"The message is damaged: {reason}. Drop it, and send a new one.")
+
+
+class Writer:
+    """Collects numbers, arrays and raw bytes. `Reader` must ask for them in the same order."""
+
+    def __init__(self, hurry: bool = False) -> None:
+        """With `hurry`, large arrays go to zstd however sparse: for state that does not travel."""
+        self._dense_from = 0 if hurry else _DENSE_FROM_SHARE
+        self._coder = constriction.stream.queue.RangeEncoder()
+        self._blobs: list[bytes] = []
+
+    def choice(self, value: int, among: int) -> None:
+        self._coder.encode(int(value), _uniform(among))
+
+    def number(self, value: int) -> None:
+        """A non-negative number below 2**40; smaller ones are cheaper."""
+        length = int(value).bit_length()
+        self._coder.encode(length, _BIT_LENGTHS)
+        for shift in range(0, length - 1, 16):
+            among = 1 << min(length - 1 - shift, 16)
+            self.choice((value >> shift) % among, among)
+
+    def raw(self, array: NDArray[Any], compress: bool = True) -> None:
+        """Exact values. To compress them, like bytes are put together: exponents repeat."""
+        data = array.tobytes()
+        if compress:
+            planes = np.frombuffer(data, np.uint8).reshape(-1, array.itemsize).T
+            packed = _zstd().compress(b"".join(plane.tobytes() for plane in planes))
+            compress = len(packed) < len(data)
+        self.number(len(packed) if compress else 0)
+        self._blobs.append(packed if compress else data)
+
+    def sparse(self, array: Sparse) -> None:
+        count = len(array.positions)
+        self.number(count)
+        if not count:
+            return
+        if count < array.size:
+            gaps = np.diff(array.positions, prepend=-1) - 1
+            self._numbers(gaps, (array.size - count) / count)
+        excess = np.abs(array.values.astype(np.int64)) - 1
+        level = int(4 * np.sqrt(excess.mean())) + 1 if excess.any() else 0
+        self.number(level)
+        if level:
+            self._numbers(excess, _mean_of(level))
+        self._coder.encode((array.values < 0).astype(np.int32), _uniform(2))
+
+    def integers(self, array: Ints) -> None:
+        """An array of any density, whose values fit in 32 bits."""
+        dense = array.size >= _DENSE_FROM_SIZE and (
+            np.count_nonzero(array) > self._dense_from * array.size
+        )
+        if not dense:
+            self.choice(0, 4)
+            self.sparse(Sparse.of(array))
+            return
+        reach = max(int(array.max()), -int(array.min()))
+        width = 1 if reach < 1 << 7 else 2 if reach < 1 << 15 else 4
+        self.choice(width.bit_length(), 4)
+        self.raw(array.astype(f"<i{width}"))
+
+    def _numbers(self, values: Ints, mean: float) -> None:
+        classes = (np.searchsorted(_CLASS_STARTS, values, "right") - 1).astype(np.int32)
+        for part, model in _adaptive(classes, mean):
+            self._coder.encode(classes[part], model)
+        offsets = values - _CLASS_STARTS[classes]
+        for wide, scale, sizes in _digits(classes):
+            digit = (offsets[wide] // scale % sizes).astype(np.int32)
+            self._coder.encode(digit, _models.Uniform(), sizes)
+
+    def finish(self) -> bytes:
+        words = self._coder.get_compressed().astype("<u4")
+        return b"".join([varint(len(words)), words.tobytes(), *self._blobs])
+
+
+class Reader:
+    """Reads what a `Writer` wrote. The caller gives every size, so a message cannot."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        count, rest = read_varint(memoryview(data))
+        if 4 * count > len(rest):
+            raise damaged("it is shorter than it says")
+        words = np.frombuffer(rest, "<u4", count).astype(np.uint32)
+        self._coder = constriction.stream.queue.RangeDecoder(words)
+        self._blobs = rest[4 * count :]
+
+    def choice(self, among: int) -> int:
+        return int(self._decode(_uniform(among)))
+
+    def number(self) -> int:
+        length = int(self._decode(_BIT_LENGTHS))
+        value = 1 << length >> 1
+        for shift in range(0, length - 1, 16):
+            value += self.choice(1 << min(length - 1 - shift, 16)) << shift
+        return value
+
+    def raw(self, size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        length = size * dtype.itemsize
+        compressed = self.number()
+        stored = compressed or length
+        packed, self._blobs = self._blobs[:stored], self._blobs[stored:]
+        data = inflate(packed, length) if compressed else packed
+        if len(data) != length:
+            raise damaged("a tensor has the wrong size")
+        if not compressed:
+            return np.frombuffer(data, dtype).copy()
+        planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, size)
+        return np.stack(list(planes), axis=1).view(dtype).reshape(size)
+
+    def sparse(self, size: int) -> Sparse:
+        count = self.number()
+        if count > size:
+            raise damaged("a tensor has more entries than places")
+        positions = np.arange(count)
+        if not count:
+            return Sparse(size, positions, positions)
+        if count < size:
+            positions += np.cumsum(self._numbers(count, (size - count) / count))
+            if positions[-1] >= size:
+                raise damaged("an entry lies outside its tensor")
+        level = self.number()
+        values = 1 + (self._numbers(count, _mean_of(level)) if level else np.zeros(count, int))
+        return Sparse(size, positions, values * (1 - 2 * self._decode(_uniform(2), count)))
+
+    def integers(self, size: int) -> Ints:
+        mode = self.choice(4)
+        return self.raw(size, np.dtype(f"<i{1 << mode - 1}")) if mode else self.sparse(size).dense()
+
+    def _numbers(self, count: int, mean: float) -> Ints:
+        classes = np.empty(count, np.int32)
+        for part, model in _adaptive(classes, mean):
+            classes[part] = self._decode(model, len(classes[part]))
+        values: Ints = _CLASS_STARTS[classes]
+        for wide, scale, sizes in _digits(classes):
+            values[wide] += self._decode(_models.Uniform(), sizes).astype(np.int64) * scale
+        return values
+
+    def _decode(self, *arguments: Any) -> Any:
+        try:
+            return self._coder.decode(*arguments)
+        except AssertionError as error:  # constriction's word for an impossible stream
+            raise damaged("its coded stream is invalid") from error
+
+
+def _mean_of(level: int) -> float:
+    return (level - 0.5) * (level - 0.5) / 16
+
+
+def _adaptive(classes: Ints, mean: float) -> Iterator[tuple[slice, Any]]:
+    """Growing parts of `classes`, each with a model learned from those before: no table travels."""
+    counts = _PRIOR_WEIGHT * _geometric(mean)
+    start, end = 0, 2 * _PRIOR_WEIGHT
+    while start < len(classes):
+        yield slice(start, end), _models.Categorical(counts, perfect=False)
+        if end < len(classes):
+            counts = counts + np.bincount(classes[start:end], minlength=_CLASSES)
+        start, end = end, 8 * end
+
+
+@lru_cache(maxsize=1024)
+def _geometric(mean: float) -> NDArray[np.float64]:
+    """Class probabilities. Only products and sums, which are the same on every machine."""
+    ratio = mean / (1 + mean)
+    tails, power = [1.0, ratio], ratio
+    for _ in range(_CLASSES // 2):
+        tails += [power * power, power * power * power]
+        power *= power
+    return -np.diff(tails) + 1e-4
+
+
+def _digits(classes: Ints) -> Iterator[tuple[Ints, int, NDArray[np.int32]]]:
+    """Offsets in classes, as digits small enough for the coder: (where, place value, radix)."""
+    widths = _CLASS_WIDTHS[classes]
+    widest = widths.max()
+    for scale in (1, _UNIFORM_LIMIT):
+        if widest <= scale:
+            return
+        wide = (widths > scale).nonzero()[0]
+        yield wide, scale, np.minimum(widths[wide] // scale, _UNIFORM_LIMIT).astype(np.int32)
+
+
+def _zstd() -> zstandard.ZstdCompressor:
+    """Set to look for few repeats: in weights they are chance, and cost time and bytes."""
+    return zstandard.ZstdCompressor(
+        compression_params=zstandard.ZstdCompressionParameters(
+            strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
+        )
+    )
+
+
+def inflate(packed: bytes | memoryview, limit: int) -> bytes:
+    """Undo zstd, refusing before any allocation to give more than `limit` bytes."""
+    try:
+        if not 0 <= zstandard.frame_content_size(packed) <= limit:
+            raise damaged("a part of it unpacks to more than it may")
+        return zstandard.decompress(packed)
+    except zstandard.ZstdError as error:
+        raise damaged("a part of it does not unpack") from error
+
+
+def varint(value: int) -> bytes:
+    digits = bytearray()
+    while value >= 128:
+        digits.append(value & 127 | 128)
+        value >>= 7
+    return bytes(digits) + bytes([value])
+
+
+def read_varint(data: memoryview) -> tuple[int, memoryview]:
+    value = 0
+    for place, byte in enumerate(data[:9]):
+        value |= (byte & 127) << 7 * place
+        if byte < 128:
+            return value, data[place + 1 :]
+    raise damaged("it is cut short")

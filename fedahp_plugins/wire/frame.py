@@ -1,0 +1,72 @@
+"""The envelope of every message and stored state: magic, version, kind, header, body, checksum."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+from fedahp_plugins.errors import FedAHPError, MessageError
+from fedahp_plugins.wire.entropy import damaged, read_varint, varint
+from fedahp_plugins.wire.packing import pack, unpack
+
+MAGIC = b"\xa4H"
+FORMAT_VERSION = 1
+
+
+class Kind(IntEnum):
+    DOWNLOAD = 1
+    BUNDLE = 2
+    UPLOAD = 3
+    SCORE = 4
+    PREVIEW = 5
+    REVISION = 6
+    CLIENT_STATE = 7
+    CHECKPOINT = 8
+
+
+def seal(kind: Kind, header: Any, body: bytes = b"") -> bytes:
+    packed = pack(header, single_floats=kind < Kind.CLIENT_STATE)
+    start = MAGIC + bytes([FORMAT_VERSION, kind]) + varint(len(packed))
+    checksum = zlib.crc32(body, zlib.crc32(packed, zlib.crc32(start)))
+    return b"".join([start, packed, body, checksum.to_bytes(4, "little")])
+
+
+def unseal(data: bytes, *expected: Kind) -> tuple[Kind, Any, memoryview]:
+    """The kind, header and body of an intact frame of an expected kind."""
+    wanted = expected[0].name.lower().replace("_", " ")
+    if not isinstance(data, bytes | bytearray | memoryview) or data[:2] != MAGIC:
+        raise MessageError(
+            f"This {type(data).__name__} is no FedAHP {wanted}: it does not start as one. "
+            "Check that the other side runs FedAHP, and pass its bytes on unchanged."
+        )
+    view = memoryview(data)
+    if len(view) < 9 or zlib.crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
+        raise damaged("its checksum is wrong, so it was cut short or altered on the way")
+    if view[2] != FORMAT_VERSION:
+        raise MessageError(
+            f"This {wanted} has format version {view[2]}, and this release reads version "
+            f"{FORMAT_VERSION}. Install the same release of fedahp-plugins on both sides."
+        )
+    with reading():
+        kind = Kind(view[3])
+        if kind not in expected:
+            raise MessageError(
+                f"Expected a message of kind {expected[0].name}, but got {kind.name}. "
+                "Pass each message to the method that is made for it."
+            )
+        length, rest = read_varint(view[4:-4])
+        return kind, unpack(rest[:length]), rest[length:]
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """A frame with a right checksum can still hold nonsense: report that as damage too."""
+    try:
+        yield
+    except FedAHPError:
+        raise
+    except Exception as error:
+        raise damaged(f"its contents make no sense ({type(error).__name__}: {error})") from error

@@ -1,0 +1,75 @@
+"""The download quantiser: round a model's starting weights once, and its change on a grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fedahp_plugins.structure.layout import Layout, Tensors
+from fedahp_plugins.wire.editions import regrid
+from fedahp_plugins.wire.tensors import Quantised, narrow, round_step, typical_size
+
+#: A weight moves on the grid only when it is this many steps off: else noise would flip it often.
+_HYSTERESIS = 0.6
+#: A new step costs a correction for many weights, so it waits until the old one is this far off.
+_STEP_SLACK = 1.5
+#: Steps for starting weights, as multiples of their RMS.
+_RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
+_LARGE_TENSOR, _TINY_TENSOR = 16_000, 64
+
+
+def round_origins(layout: Layout, weights: Mapping[str, Tensor]) -> Tensors:
+    """The weights that training starts from. Rounding a random start loses next to nothing."""
+    trained = {slot.name: weights[slot.name] for slot in layout.with_role("trained")}
+    rounded = {n: w for n, w in trained.items() if w.dim() > 1 and w.numel() >= _TINY_TENSOR}
+    large = [w for w in rounded.values() if w.numel() >= 2048 and w.any()]
+    untrained = bool(large) and all(_looks_random(w) for w in large)
+    return trained | {name: _round_origin(weight, untrained) for name, weight in rounded.items()}
+
+
+def _round_origin(weight: Tensor, untrained: bool) -> Tensor:
+    rows = weight.flatten(1)
+    size = typical_size(weight)
+    if not size:
+        return weight.bfloat16()
+    if untrained:
+        step = torch.tensor(size * _RANDOM_STEP * min(1, weight.numel() / _LARGE_TENSOR) ** 0.3)
+    else:
+        # Trained channels differ widely in scale, and a norm layer makes the small ones count.
+        scales = rows.square().mean(1, keepdim=True).sqrt().clamp(size / 1024, size)
+        step = torch.exp2((scales * _LEARNED_STEP).log2().round())
+    # Adding zero turns -0.0 into 0.0, which would otherwise be a palette entry of its own.
+    return ((rows / step).round_().mul_(step) + 0.0).bfloat16().reshape(weight.shape)
+
+
+def _looks_random(weight: Tensor) -> bool:
+    """Whether a matrix is like independent draws. Training lifts a few singular values."""
+    matrix = weight.flatten(1)[:512, :2048].double()
+    matrix = matrix[matrix.any(1)]  # an embedding's padding row
+    if not len(matrix):
+        return False
+    direction = torch.linspace(1, 2, matrix.shape[1], dtype=torch.float64)
+    for _ in range(16):
+        direction = matrix.T @ (matrix @ direction)
+        direction /= direction.norm()
+    rms = float(matrix.square().mean().sqrt())
+    edge = rms * (math.sqrt(len(matrix)) + math.sqrt(matrix.shape[1]))
+    heavy_tailed = float(matrix.pow(4).mean()) > 3.4 * rms**4
+    return float((matrix @ direction).norm()) < 1.04 * edge and not heavy_tailed
+
+
+def offset_on_grid(change: Tensor, old: Quantised, relative_step: float) -> Quantised:
+    """A tensor's change from its origin in whole steps, as close to `old` as is good enough."""
+    size = typical_size(change)
+    if not size:
+        return Quantised(old.step, torch.zeros_like(old.integers))
+    low, high = torch.aminmax(change)
+    step = round_step(max(relative_step * size, 1e-8 * max(-float(low), float(high)), 1e-37))
+    if step / _STEP_SLACK < old.step < step * _STEP_SLACK:
+        step = old.step
+    guess, exact = regrid(old, step), change / step
+    far = (exact - guess).abs_() > _HYSTERESIS
+    return Quantised(step, narrow(torch.where(far, exact.round_(), guess)))

@@ -1,0 +1,68 @@
+"""Plain data with tensors in it, as MessagePack: headers, plugins' notes and saved state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgpack
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+DTYPES = {
+    name: getattr(torch, name)
+    for name in "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
+}
+#: numpy has no bfloat16, and a bool must not hold a stray bit, so tensors travel as integers.
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TENSOR = 1
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_bits(tensor: Tensor) -> NDArray[Any]:
+    return tensor.detach().cpu().contiguous().view(BITS[tensor.itemsize]).numpy().ravel()
+
+
+def from_bits(bits: NDArray[Any], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    tensor = torch.from_numpy(bits).reshape(shape)
+    return tensor != 0 if dtype == torch.bool else tensor.view(dtype)
+
+
+def bits_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(f"<i{dtype.itemsize}")
+
+
+def pack(value: Any, single_floats: bool = False) -> bytes:
+    """None, bools, numbers, text, bytes, tensors, and lists and dicts of them."""
+    return bytes(msgpack.packb(value, default=_extend, use_single_float=single_floats))
+
+
+def check_packable(value: Any) -> None:
+    """Raise the TypeError that `pack` would, without copying any tensor."""
+    msgpack.packb(value, default=lambda item: None if isinstance(item, Tensor) else _extend(item))
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False)
+
+
+def _extend(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Tensor):
+        fields = [dtype_name(value.dtype), list(value.shape), to_bits(value).data.cast("B")]
+        return msgpack.ExtType(_TENSOR, msgpack.packb(fields))
+    raise TypeError(
+        f"a {type(value).__name__} cannot be stored or sent: use numbers, text, bytes, tensors, "
+        "and lists and dicts of them"
+    )
+
+
+def _restore(_: int, data: bytes) -> Tensor:
+    name, shape, raw = msgpack.unpackb(data)
+    dtype = DTYPES[name]
+    return from_bits(np.frombuffer(raw, bits_dtype(dtype)).copy(), dtype, tuple(shape))

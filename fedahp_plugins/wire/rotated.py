@@ -1,0 +1,182 @@
+"""The upload quantiser: rotate at random, round coarsely, and rescale so that no bias is left.
+
+After a rotation every coordinate is close to Gaussian, and rounding keeps only the few largest.
+Which those are is chance, so the error is white noise that averages out over a cohort, and the
+client needs no memory. It takes about a third fewer bits than stochastic rounding of equal noise.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fedahp_plugins.wire.entropy import Reader, Writer, damaged
+from fedahp_plugins.wire.tensors import (
+    read_exact,
+    read_step,
+    round_step,
+    typical_size,
+    write_exact,
+    write_step,
+)
+
+_MAX_BLOCK, _MIN_BLOCK = 256, 8
+#: An entry this many times the typical size is cheaper to send alone than to spread over a block.
+_OUTLIER = 24
+_OCTAVES = 40
+_LEVELS_PER_OCTAVE = (2, 32)
+_FINE_LEVELS_BELOW_NOISE = 0.3
+
+
+class Rotations:
+    """One message's random orthogonal matrices, which both sides make from its seed."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._made: dict[int, Tensor] = {}
+
+    def for_length(self, length: int) -> Tensor:
+        block = min(_MAX_BLOCK, max(_MIN_BLOCK, 1 << (length // 4).bit_length() >> 1))
+        if block not in self._made:
+            bits = np.random.PCG64([self._seed, block]).random_raw(3 * block) & np.uint64(1)
+            signs = torch.from_numpy(1 - 2 * bits.astype(np.float32)).view(3, block)
+            # One Hadamard stage would turn a lone spike into equal values, all rounded to zero.
+            first, second, third = (_hadamard(block) * row for row in signs)
+            self._made[block] = first @ second @ third * block**-1.5
+        return self._made[block]
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2))
+
+
+def write_rotated(
+    writer: Writer, delta: Tensor, mask: Tensor | None, noise: float, rotations: Rotations
+) -> None:
+    """Code `delta` where `mask` is set, adding about `noise` times its energy as error."""
+    matrix = _as_matrix(delta)
+    sizes = matrix.abs()
+    # Rows and columns that training never touched stay exactly zero, and cost next to nothing.
+    rows, columns = sizes.amax(1) > 0, sizes.amax(0) > 0
+    for live in rows, columns:
+        writer.integers((~live).cpu().numpy().view(np.int8))
+    vector = _crop(matrix, rows, columns).reshape(-1)
+    if mask is not None:
+        vector = _compact(vector, _crop(_as_matrix(mask).to(delta.device), rows, columns))
+    if len(vector):
+        _write_vector(writer, vector, noise, rotations)
+
+
+def read_rotated(
+    reader: Reader, shape: tuple[int, ...], mask: Tensor | None, rotations: Rotations
+) -> Tensor:
+    height = shape[0] if shape else 1
+    rows, columns = (
+        torch.from_numpy(reader.integers(size) == 0) for size in (height, math.prod(shape[1:]))
+    )
+    live = (int(rows.sum()), int(columns.sum()))
+    if mask is None:
+        matrix = _read_vector(reader, math.prod(live), rotations).view(live)
+    else:
+        places = np.flatnonzero(_crop(_as_matrix(mask), rows, columns).numpy())
+        matrix = torch.zeros(live)
+        matrix.view(-1).numpy()[places] = _read_vector(reader, len(places), rotations).numpy()
+    for dim, keep in (1, columns), (0, rows):
+        if not keep.all():
+            grown = (len(keep), matrix.shape[1]) if dim == 0 else (len(matrix), len(keep))
+            matrix = torch.zeros(grown).index_copy_(dim, keep.nonzero()[:, 0], matrix)
+    return matrix.reshape(shape)
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
+
+
+def _crop(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    for dim, keep in (0, rows), (1, columns):
+        if not keep.all():
+            matrix = matrix.index_select(dim, keep.nonzero()[:, 0])
+    return matrix
+
+
+def _compact(vector: Tensor, mask: Tensor) -> Tensor:
+    if vector.is_cpu:  # several times faster than torch there
+        return torch.from_numpy(vector.numpy().take(np.flatnonzero(mask.numpy())))
+    return vector[mask.reshape(-1)]
+
+
+def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotations) -> None:
+    unit = typical_size(vector) or 1.0
+    rotation = rotations.for_length(len(vector)).to(vector.device)
+    blocks = pad((vector / unit).float(), (0, -len(vector) % len(rotation)))
+    outliers = (blocks[: len(vector)].abs() > _OUTLIER).cpu().numpy()
+    places = torch.from_numpy(np.flatnonzero(outliers)).to(vector.device)
+    writer.integers(outliers.view(np.int8))
+    write_exact(writer, vector[places].bfloat16())
+    blocks[places] = 0
+    blocks = blocks.view(-1, len(rotation))
+
+    norms = torch.linalg.vector_norm(blocks, dim=1).clamp_(min=1e-20)
+    fine = noise < _FINE_LEVELS_BELOW_NOISE
+    levels = (norms.max() / norms).log2().clamp(max=_OCTAVES).mul(_LEVELS_PER_OCTAVE[fine]).round()
+    scales = _scales(levels, fine)
+    step = _step_for(noise) / math.sqrt(len(rotation))
+    rotated = (blocks @ rotation.T).div_(norms[:, None] * step)
+    peak = float(rotated[int(norms.argmax())].abs().max())
+    if 0 < peak < 0.51:  # a short vector may have nothing large enough to survive the rounding
+        rotated *= 0.51 / peak
+        step *= peak / 0.51
+    integers = rotated.round()
+    # The gain makes the decoded vector's projection on the true one exactly right.
+    overlap = float((torch.linalg.vecdot(integers, rotated) * scales * norms).sum()) * step
+    write_step(writer, round_step(unit * float(norms.square().sum()) / overlap if overlap else 0))
+    writer.choice(fine, 2)
+    writer.integers(np.diff(levels.int().cpu().numpy(), prepend=0))
+    writer.integers(integers.to(torch.int8 if step > 0.01 else torch.int32).cpu().numpy().ravel())
+
+
+def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
+    if not length:
+        return torch.zeros(0)
+    rotation = rotations.for_length(length)
+    count = -(-length // len(rotation))
+    places = torch.from_numpy(np.flatnonzero(reader.integers(length) != 0))
+    outliers = read_exact(reader, torch.bfloat16, (len(places),))
+    gain, fine = read_step(reader), bool(reader.choice(2))
+    levels = torch.from_numpy(np.cumsum(reader.integers(count)))
+    if levels.min() < 0:
+        raise damaged("a block's scale is out of range")
+    integers = torch.from_numpy(reader.integers(count * len(rotation))).view(count, -1).float()
+    vector = (integers @ rotation).mul_(gain * _scales(levels, fine)[:, None]).view(-1)[:length]
+    vector[places] = outliers.float()
+    return vector
+
+
+def _scales(levels: Tensor, fine: bool) -> Tensor:
+    return torch.exp2(-levels / _LEVELS_PER_OCTAVE[fine])
+
+
+def _step_for(noise: float) -> float:
+    """The step, in standard deviations, at which rounding a Gaussian adds this much noise."""
+    steps, noises = _noise_table()
+    return float(np.interp(noise, noises, steps)) if noise > noises[0] else math.sqrt(12 * noise)
+
+
+@cache
+def _noise_table() -> tuple[list[float], list[float]]:
+    steps = np.linspace(0.5, 7, 66).tolist()
+    noises = []
+    for step in steps:
+        edges = [(level + 0.5) * step for level in range(20)]
+        overlap = sum(math.exp(-edge * edge / 2) for edge in edges) * math.sqrt(2 / math.pi)
+        energy = sum((2 * k + 1) * math.erfc(edge / math.sqrt(2)) for k, edge in enumerate(edges))
+        noises.append(energy / overlap**2 - 1)
+    return steps, noises

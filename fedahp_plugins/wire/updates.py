@@ -1,0 +1,100 @@
+"""The body of an upload: one client's change to each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from fedahp_plugins.errors import MessageError
+from fedahp_plugins.structure.layout import Layout, Slot, Tensors
+from fedahp_plugins.values import Update
+from fedahp_plugins.wire.entropy import Reader, Writer
+from fedahp_plugins.wire.rotated import Rotations, read_rotated, write_rotated
+from fedahp_plugins.wire.tensors import (
+    read_exact,
+    read_quantised,
+    round_buffer,
+    write_exact,
+    write_quantised,
+)
+
+
+class _Coding(IntEnum):
+    UNCHANGED = 0
+    EXACT = 1
+    QUANTISED = 2
+    ROTATED = 3
+
+
+def write_update(update: Update, received: Mapping[str, Tensor], seed: int) -> bytes:
+    writer, rotations = Writer(), Rotations(seed)
+    for slot in update.layout.with_role("trained"):
+        delta, mask = update.deltas[slot.name], update.masks.get(slot.name)
+        if not slot.size:
+            writer.choice(_Coding.UNCHANGED, 4)
+        elif slot.name in update.quantised:
+            writer.choice(_Coding.QUANTISED, 4)
+            write_quantised(writer, update.quantised[slot.name])
+        elif slot.name in update.noise:
+            writer.choice(_Coding.ROTATED, 4)
+            write_rotated(writer, delta, mask, update.noise[slot.name], rotations)
+        else:
+            writer.choice(_Coding.EXACT, 4)
+            write_exact(writer, delta if mask is None else delta.cpu()[mask], compress=False)
+    for slot in update.layout.with_role("buffer", "exact"):
+        value = update.buffers[slot.name].cpu()
+        changed = not torch.equal(value, received[slot.name])
+        writer.choice(changed, 2)
+        if changed:
+            lossy = bool(update.noise) and slot.role == "buffer"
+            write_exact(writer, round_buffer(value) if lossy else value, compress=lossy)
+    return writer.finish()
+
+
+def read_update(
+    body: memoryview, layout: Layout, masks: Tensors, received: Mapping[str, Tensor], seed: int
+) -> tuple[Tensors, Tensors]:
+    """The deltas, zero outside their masks, and the buffers' new values."""
+    reader, rotations = Reader(body), Rotations(seed)
+    deltas = {
+        slot.name: _usable(slot, _read_delta(reader, slot, masks.get(slot.name), rotations))
+        for slot in layout.with_role("trained")
+    }
+    buffers = {
+        slot.name: _usable(slot, read_exact(reader, slot.work_dtype, slot.shape))
+        if reader.choice(2)
+        else received[slot.name]
+        for slot in layout.with_role("buffer", "exact")
+    }
+    return deltas, buffers
+
+
+def _read_delta(reader: Reader, slot: Slot, mask: Tensor | None, rotations: Rotations) -> Tensor:
+    coding = reader.choice(4)
+    if coding == _Coding.ROTATED:
+        return read_rotated(reader, slot.shape, mask, rotations).to(slot.work_dtype)
+    if coding == _Coding.QUANTISED:
+        values = read_quantised(reader, slot.shape).values(slot.work_dtype)
+        return values if mask is None else values * mask
+    if coding == _Coding.EXACT and mask is None:
+        return read_exact(reader, slot.work_dtype, slot.shape)
+    delta = torch.zeros(slot.shape, dtype=slot.work_dtype)
+    if coding == _Coding.EXACT and mask is not None:
+        delta[mask] = read_exact(reader, slot.work_dtype, (int(mask.sum()),))
+    return delta
+
+
+def _usable(slot: Slot, tensor: Tensor) -> Tensor:
+    if slot.role != "exact" and slot.size:
+        low, high = torch.aminmax(tensor)
+        # The bound leaves room for squares, so that no later sum overflows.
+        limit = min(torch.finfo(slot.dtype).max, 1e18)
+        if not -limit <= low <= high <= limit:
+            raise MessageError(
+                f"The update of '{slot.name}' holds NaN, infinity or absurd values, so this "
+                "client's training diverged. Lower its learning rate, or check its data."
+            )
+    return tensor
