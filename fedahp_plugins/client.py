@@ -41,6 +41,7 @@ class _Held:
     header: DownloadHeader
     edition: Edition
     arrival: float | None
+    remembered: bool
 
 
 class Client:
@@ -79,7 +80,8 @@ class Client:
             )
         if supplied := {n: w for n, w in arrived.weights.items() if n not in edition.weights}:
             edition = replace(edition, values=edition.values | supplied)
-        self._held = _Held(replace(header, names=None, selection=None), edition, time.time())
+        header = replace(header, names=None, selection=None)
+        self._held = _Held(header, edition, time.time(), remembered=self._held is not None)
         return state
 
     def send(
@@ -100,6 +102,7 @@ class Client:
         deltas, buffers, norm = self._changes(state_dict, received)
         header = UploadHeader(
             *self._address(held),
+            remembered=held.remembered,
             num_examples=_count(num_examples),
             metrics=as_metrics(metrics),
             loss=_number(loss),
@@ -137,7 +140,9 @@ class Client:
     def send_score(self, metrics: Any, *, num_examples: int) -> bytes:
         """The answer to an evaluation download: an accuracy, or a mapping of metrics."""
         held, _ = self._open("evaluate")
-        header = ScoreHeader(*self._address(held), _count(num_examples), as_metrics(metrics))
+        header = ScoreHeader(
+            *self._address(held), held.remembered, _count(num_examples), as_metrics(metrics)
+        )
         header.check()
         self._close(held)
         return header.seal()
@@ -167,6 +172,7 @@ class Client:
         if self._held is None:
             return seal(Kind.CLIENT_STATE, state)
         state["header"], state["arrival"] = self._held.header.seal(), self._held.arrival
+        state["remembered"] = self._held.remembered
         state["names"] = layouts.pack_names(self.layout)
         state["selection"] = layouts.pack_selection(self.layout)
         body = write_edition(self._held.edition, None, hurry=True)
@@ -183,7 +189,8 @@ class Client:
                 whole = layouts.unpack_names(state["names"], len(data))
                 layout = layouts.unpack_selection(state["selection"], whole)
                 client._plugins.require(header.settings)
-                client._held = _Held(header, read_edition(body, layout, None), state["arrival"])
+                edition = read_edition(body, layout, None)
+                client._held = _Held(header, edition, state["arrival"], bool(state["remembered"]))
         return client
 
     def _own_part(self, download: bytes) -> bytes:
@@ -217,15 +224,19 @@ class Client:
         )
 
     def _is_repeat(self, header: DownloadHeader) -> bool:
-        held = self._held
-        return bool(held and replace(header, names=None, selection=None) == held.header)
+        bare = replace(header, names=None, selection=None)
+        return bool(self._held and bare.seal() == self._held.header.seal())
 
     def _decode(self, header: DownloadHeader, body: memoryview, length: int) -> Edition:
         if header.base is None or self._held is None:
             held, layout = None, layouts.unpack_names(header.names or b"", length)
         else:
             held, layout = self._held.edition, self.layout
-            if held.offsets and self._is_repeat(header):
+            if (
+                held.offsets
+                and header.version == self._held.header.version
+                and self._is_repeat(header)
+            ):
                 return held
         if header.selection is not None:
             layout = layouts.unpack_selection(header.selection, layout)
@@ -244,7 +255,7 @@ class Client:
         """Keep only what the next download can build on; a new edition has no cached floats."""
         edition = held.edition
         lean = replace(edition) if edition.offsets else edition.without_trained()
-        self._held = _Held(held.header, lean, None)
+        self._held = replace(held, edition=lean, arrival=None)
 
     def _address(self, held: _Held) -> tuple[bytes, int, int, ClientId | None]:
         header = held.header

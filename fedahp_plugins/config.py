@@ -17,8 +17,8 @@ class Config(Options):
     """Options for a run; docs/options.md explains each. Some defaults depend on `method`."""
 
     method: str = "fedahp"
-    seed: int = Field(0, ge=0, lt=2**63)
-    num_rounds: int | None = Field(None, ge=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    num_rounds: int | None = Field(default=None, ge=1)
     plugins: tuple[str, ...] = ()
     local_keys: tuple[str, ...] = ()
     metric: str | None = None
@@ -28,24 +28,24 @@ class Config(Options):
     stragglers: bool = False
 
     codec: bool = False
-    compression: float = Field(1.0, ge=0.01, le=8)
+    compression: float = Field(default=1.0, ge=0.01, le=8)
 
-    rho_min: float = Field(0.0, ge=0, lt=1)
-    rho_max: float = Field(0.5, ge=0, lt=1)
-    alpha: float = Field(0.5, ge=0, le=1)
+    rho_min: float = Field(default=0.0, ge=0, lt=1)
+    rho_max: float = Field(default=0.5, ge=0, lt=1)
+    alpha: float = Field(default=0.5, ge=0, le=1)
     bounds: Literal["previous", "current"] = "previous"
-    eta: float = Field(1.0, gt=0)
+    eta: float = Field(default=1.0, gt=0)
 
-    rho_total: float = Field(0.6, ge=0, lt=1)
-    r_stab: float = Field(0.002, gt=0)
-    patience: int = Field(5, ge=1)
+    rho_total: float = Field(default=0.6, ge=0, lt=1)
+    r_stab: float = Field(default=0.002, gt=0)
+    patience: int = Field(default=5, ge=1)
     importance: Literal["filter", "group"] = "filter"
     prune_frozen: bool = False
     guard: bool = False
-    guard_rounds: int = Field(10, ge=2)
+    guard_rounds: int = Field(default=10, ge=2)
 
-    stc_share: float = Field(0.01, gt=0, le=1)
-    lottery_accuracy: float = Field(0.5, ge=0, le=1)
+    stc_share: float = Field(default=0.01, gt=0, le=1)
+    lottery_accuracy: float = Field(default=0.5, ge=0, le=1)
 
     def __init__(self, **options: Any) -> None:
         method = as_word(options.get("method", "fedahp"))

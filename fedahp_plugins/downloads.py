@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedahp_plugins.shared_model import SharedModel
@@ -55,8 +56,19 @@ class Downloads:
     def __init__(self, shared: SharedModel) -> None:
         self._shared = shared
         self.holdings: dict[str, Holding] = {}
+        self._answered_before: set[str] = set()
         self._history: dict[int, _Past] = {}
         self._parcels: dict[tuple[Holding | None, Holding, bool], Parcel] = {}
+
+    def confirm(self, client: str, holding: Holding, remembered: bool) -> None:
+        """A client answered. One that forgets between rounds gets the whole model every time."""
+        if remembered or client not in self._answered_before:
+            self.holdings[client] = holding
+        self._answered_before.add(client)
+
+    def hand_over(self, successors: Mapping[str, str]) -> None:
+        held = self.holdings
+        self.holdings = {new: held[old] for old, new in successors.items() if old in held}
 
     def target(self, kept: Kept) -> Holding:
         """The current version, narrowed to a sub-model if `kept` has entries."""

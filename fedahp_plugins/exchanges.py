@@ -45,7 +45,7 @@ class Exchanges:
     def __init__(self, run: Run, shared: SharedModel, plugins: Plugins, run_id: bytes) -> None:
         self._run, self._plugins = run, plugins
         self._run_id = run_id + os.urandom(LIFE_BYTES)
-        self._downloads = Downloads(shared)
+        self.downloads = Downloads(shared)
         self._float32_bytes = 4 * sum(slot.size for slot in shared.whole.values())
         self._awaited: dict[str, _Sent] = {}
         self._uploads: dict[str, tuple[Receipt, Holding, bytes]] = {}
@@ -57,12 +57,12 @@ class Exchanges:
 
     def send(self, client_ids: Sequence[ClientId], purpose: Purpose) -> bytes:
         """One payload that serves all of these clients."""
-        holdings = [self._downloads.holdings.get(str(client)) for client in client_ids]
+        holdings = [self.downloads.holdings.get(str(client)) for client in client_ids]
         with self._run.undone_on_error():
             plans = [
                 self._plan(c, purpose, held) for c, held in zip(client_ids, holdings, strict=True)
             ]
-            targets = [self._downloads.target(plan.kept) for plan in plans]
+            targets = [self.downloads.target(plan.kept) for plan in plans]
             if len(plans) > 1 and all(_alike(plan, plans[0]) for plan in plans):
                 payload = self._download(plans[0], _common(holdings), targets[0], None)
             else:
@@ -73,7 +73,7 @@ class Exchanges:
                 payload = seal(Kind.BUNDLE, parts) if len(parts) > 1 else parts.popitem()[1]
         for plan, target in zip(plans, targets, strict=True):
             key = str(plan.client_id)
-            self._downloads.holdings.pop(key, None)  # unknown until it answers
+            self.downloads.holdings.pop(key, None)  # unknown until it answers
             lean = replace(plan, settings=dict.fromkeys(plan.settings))
             self._awaited[key] = _Sent(
                 lean, target, self._run.round, len(payload), time.monotonic()
@@ -107,13 +107,13 @@ class Exchanges:
         )
         self._uploads[str(client_id)] = receipt, sent.target, bytes(upload)
         self._run.traffic.float32 += self._float32_bytes
-        self._settle(client_id, len(upload))
+        self._settle(client_id, header, len(upload))
 
     def accept_score(self, client_id: ClientId, reply: bytes) -> None:
         header, _ = ScoreHeader.unseal(reply)
         self._match(client_id, header, "evaluate")
         self.scores[str(client_id)] = header.num_examples, header.metrics
-        self._settle(client_id, len(reply))
+        self._settle(client_id, header, len(reply))
 
     def accept_preview(self, client_id: ClientId, preview: bytes) -> None:
         header, _ = PreviewHeader.unseal(preview)
@@ -144,7 +144,7 @@ class Exchanges:
     def _download(
         self, plan: Broadcast, held: Holding | None, target: Holding, addressee: ClientId | None
     ) -> bytes:
-        parcel = self._downloads.parcel(held, target, plan.send_weights)
+        parcel = self.downloads.parcel(held, target, plan.send_weights)
         header = DownloadHeader(
             run=self._run_id,
             round=self._run.round,
@@ -181,13 +181,14 @@ class Exchanges:
             f"The reply from client {client_id!r} {problem}. It was dropped; the round can go on."
         )
 
-    def _settle(self, client_id: ClientId, length: int) -> None:
-        self._downloads.holdings[str(client_id)] = self._awaited.pop(str(client_id)).target
+    def _settle(self, client_id: ClientId, header: ScoreHeader, length: int) -> None:
+        key = str(client_id)
+        self.downloads.confirm(key, self._awaited.pop(key).target, header.remembered)
         self._run.traffic.up += length
 
     def _decode(self, upload: bytes, target: Holding, client_id: ClientId) -> Update:
         header, body = UploadHeader.unseal(upload)
-        held = self._downloads.edition(target)
+        held = self.downloads.edition(target)
         masks = self._plugins.masks(held.layout, held.weights, header.notes)
         with reading():
             deltas, buffers = read_update(

@@ -120,6 +120,10 @@ class Plugins:
                 masks[name] = masks[name] & mask if name in masks else mask
         return masks
 
+    def taking_state(self, *hook_names: str) -> list[str]:
+        impls = [impl for hook in hook_names for impl in self._ordered(hook, self.names)]
+        return sorted({impl.plugin_name for impl in impls if "state" in impl.argnames})
+
     def dump(self) -> dict[str, State]:
         """The states, once it is sure that each can be stored."""
         for name, state in self.states.items():

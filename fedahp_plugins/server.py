@@ -59,6 +59,8 @@ class Server:
         if self.config.checkpoint and Path(self.config.checkpoint).exists():
             self.restore(self.config.checkpoint)
             self.run.say("resume", f"resumed after round {self.run.round} from the checkpoint")
+        elif self.config.checkpoint:
+            self.save(self.config.checkpoint)  # a bad path should fail now, not after a round
         self._plugins.call("on_start", run=self.run)
 
     @property
@@ -124,6 +126,19 @@ class Server:
     def receive_score(self, client_id: ClientId, reply: bytes) -> None:
         """Take a client's score. Scores count at the next `end_round` that has no `evaluate`."""
         self._exchanges.accept_score(_plain_id(client_id), reply)
+
+    def hand_over(self, successors: Mapping[ClientId, ClientId]) -> None:
+        """For a host that moves ids between processes: each key's `Client` now has its value's id.
+
+        Any other client is taken to hold nothing. It is wrong to do if `stateful_on_clients`.
+        """
+        self._require_between_rounds("hand_over")
+        self._exchanges.downloads.hand_over({str(a): str(b) for a, b in successors.items()})
+
+    @property
+    def stateful_on_clients(self) -> list[str]:
+        """The plugins that keep state of their own on each client."""
+        return self._plugins.taking_state("on_client_receive", "on_client_update")
 
     def prune(self, ratio: float) -> bool:
         """Remove this share of each layer's channels now. False if no layer could shrink."""

@@ -35,6 +35,8 @@ class Version:
     weights: Tensors
     edition: Edition
     grid_steps: dict[str, float] = field(default_factory=dict)
+    #: Until something is learned, the module keeps the user's own, unrounded weights.
+    pristine: Tensors | None = None
 
 
 class SharedModel:
@@ -68,7 +70,7 @@ class SharedModel:
         }
         values = {name: weight for name, weight in weights.items() if name not in offsets}
         edition = Edition(self.whole, self.origins, offsets, values)
-        self.version = Version(0, {}, edition.weights, edition)
+        self.version = Version(0, {}, edition.weights, edition, pristine=weights)
 
     @property
     def layout(self) -> Layout:
@@ -106,9 +108,7 @@ class SharedModel:
         edition = old.edition.moved_to(layout)
         weights = self.layout.move(old.weights, layout, fill.weights if fill else None)
         if fill is None:
-            self.adopt(
-                replace(old, number=old.number + 1, kept=kept, weights=weights, edition=edition)
-            )
+            self.adopt(Version(old.number + 1, kept, weights, edition, old.grid_steps))
             return
         values = self.layout.move(old.edition.values, layout, fill.edition.values)
         edition = Edition(layout, fill.edition.origins, edition.offsets, values)
@@ -118,7 +118,7 @@ class SharedModel:
     def adopt(self, version: Version) -> None:
         """The module gets the published weights: clients trained those, and they score better."""
         self.version = version
-        weights = dict(version.edition.weights)
+        weights = dict(version.pristine or version.edition.weights)
         for name, initial in self.tables.items():
             untouched = (version.weights[name] == self.origins[name]).all(1, keepdim=True)
             weights[name] = torch.where(untouched, initial, weights[name])

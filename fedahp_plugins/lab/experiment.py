@@ -12,28 +12,36 @@ from fedahp_plugins.options import Options, nearest
 
 class Experiment(Options):
     data: str = Field(
-        "fashion-mnist",
+        default="fashion-mnist",
         description="mnist, fashion-mnist, cifar10, cifar100, digits, or a folder of images",
     )
-    data_dir: str = Field("data", description="where torchvision keeps its downloads")
-    image_size: int | None = Field(None, ge=4, description="resize images to this side")
-    train_size: int | None = Field(None, ge=2, description="use only so many training images")
-    validation_size: int = Field(5000, ge=1, description="held out; at most a fifth of the data")
-    test_size: int | None = Field(None, ge=1, description="use only so many test images")
-    model: str = Field("cnn", description="cnn, resnet18, resnet18-pretrained, or module:function")
-    partition: Literal["iid", "dirichlet", "two-class"] = Field(
-        "dirichlet", description="iid, dirichlet or two-class"
+    data_dir: str = Field(default="data", description="where torchvision keeps its downloads")
+    image_size: int | None = Field(default=None, ge=4, description="resize images to this side")
+    train_size: int | None = Field(
+        default=None, ge=2, description="use only so many training images"
     )
-    concentration: float = Field(0.5, gt=0, description="of the Dirichlet partition")
-    clients: int = Field(100, ge=1)
-    cohort: int = Field(30, ge=1, description="clients in each round")
-    rounds: int = Field(100, ge=1)
-    epochs: int = Field(1, ge=1, description="local epochs in each round")
-    batch_size: int = Field(32, ge=1)
-    optimizer: Literal["sgd", "adamw"] = Field("sgd", description="sgd or adamw")
-    lr: float = Field(0.01, gt=0)
-    momentum: float = Field(0.9, ge=0, lt=1)
-    test_every: int = Field(1, ge=1, description="rounds between tests, before the last tenth")
+    validation_size: int = Field(
+        default=5000, ge=1, description="held out; at most a fifth of the data"
+    )
+    test_size: int | None = Field(default=None, ge=1, description="use only so many test images")
+    model: str = Field(
+        default="cnn", description="cnn, resnet18, resnet18-pretrained, or module:function"
+    )
+    partition: Literal["iid", "dirichlet", "two-class"] = Field(
+        default="dirichlet", description="iid, dirichlet or two-class"
+    )
+    concentration: float = Field(default=0.5, gt=0, description="of the Dirichlet partition")
+    clients: int = Field(default=100, ge=1)
+    cohort: int = Field(default=30, ge=1, description="clients in each round")
+    rounds: int = Field(default=100, ge=1)
+    epochs: int = Field(default=1, ge=1, description="local epochs in each round")
+    batch_size: int = Field(default=32, ge=1)
+    optimizer: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
+    lr: float = Field(default=0.01, gt=0)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    test_every: int = Field(
+        default=1, ge=1, description="rounds between tests, before the last tenth"
+    )
 
     def _check_together(self) -> None:
         if self.cohort > self.clients:

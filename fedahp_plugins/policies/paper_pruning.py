@@ -1,4 +1,4 @@
-"""Triggered structured pruning as printed (FedAHP eqs. 12-14; `Run.prune` has 15 and 16)."""
+"""Triggered structured pruning as printed (FedAHP eqs. 12-16; `Run.narrow` ranks the filters)."""
 
 from __future__ import annotations
 
@@ -33,5 +33,9 @@ class PaperPruning:
         state["calm"] = state.get("calm", 0) + 1 if calm else 0
         if state["calm"] >= config.patience and not run.progress.hold_pruning:
             ratio = config.rho_total / 2 * math.exp(-state.get("prunes", 0))  # eqs. 13 and 14
-            run.prune(ratio)
+            # Left alone, eq. 16's floor would take a channel from every layer at every trigger.
+            widths = {name: len(kept) for name, kept in run.kept.items()}
+            run.narrow(
+                {n: int(w * (1 - ratio) + 1e-9) for n, w in widths.items() if w * ratio >= 1}
+            )
             state.update(calm=0, prunes=state.get("prunes", 0) + 1)

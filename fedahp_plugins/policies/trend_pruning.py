@@ -33,7 +33,7 @@ class TrendPruning:
             return
         if fmean(recent) - scores[0] <= max(_MIN_GAIN * level, 3 * pstdev(earlier + recent)):
             why = "the score is flat, but no better than at first, so this may not be convergence"
-        elif config.num_rounds and run.round + 2 * config.guard_rounds > config.num_rounds:
+        elif config.num_rounds and run.round + _rounds_to_recover(run) > config.num_rounds:
             why = "too few rounds are left to recover from a prune"
         elif run.narrow({name: _next_width(run, name, len(k)) for name, k in run.kept.items()}):
             state["last"] = len(scores)
@@ -42,6 +42,12 @@ class TrendPruning:
             state["done"] = True
             why = "no layer has a channel to spare within rho_total"
         run.say("not-pruning", f"not pruning: {why}", once=True)
+
+
+def _rounds_to_recover(run: Run) -> float:
+    """Time for the guard's trial, which counts scores, and as long again should it fail."""
+    rounds_per_score = (run.scores[-1][0] - run.scores[0][0]) / (len(run.scores) - 1)
+    return run.config.guard_rounds * (rounds_per_score + 1)
 
 
 def _next_width(run: Run, name: str, width: int) -> int:

@@ -72,7 +72,9 @@ class Channels:
 
     def workable(self, current: Kept, wanted: Kept) -> tuple[Kept, dict[str, str]]:
         """`current` with as much of `wanted` as passes the probe, and why the rest did not."""
-        cuts = {name: (self.groups[name], kept) for name, kept in current.items()}
+        cuts: dict[str, tuple[Group, Sequence[int]]] = {
+            n: (self.groups[n], k) for n, k in current.items()
+        }
         changes = [(self.groups[name], kept) for name, kept in wanted.items()]
         refused = self._accept(self._probe(), cuts, changes)
         return {name: list(kept) for name, (_, kept) in cuts.items()}, refused

@@ -88,14 +88,15 @@ class Writer:
         self.number(len(packed) if compress else 0)
         self._blobs.append(packed if compress else data)
 
+    def flags(self, flags: NDArray[np.bool_]) -> None:
+        mostly_set = 2 * np.count_nonzero(flags) > flags.size
+        self.choice(mostly_set, 2)
+        self._positions(np.flatnonzero(flags != mostly_set), flags.size)
+
     def sparse(self, array: Sparse) -> None:
-        count = len(array.positions)
-        self.number(count)
-        if not count:
+        self._positions(array.positions, array.size)
+        if not len(array.positions):
             return
-        if count < array.size:
-            gaps = np.diff(array.positions, prepend=-1) - 1
-            self._numbers(gaps, (array.size - count) / count)
         excess = np.abs(array.values.astype(np.int64)) - 1
         level = int(4 * np.sqrt(excess.mean())) + 1 if excess.any() else 0
         self.number(level)
@@ -116,6 +117,14 @@ class Writer:
         width = 1 if reach < 1 << 7 else 2 if reach < 1 << 15 else 4
         self.choice(width.bit_length(), 4)
         self.raw(array.astype(f"<i{width}"))
+
+    def _positions(self, positions: Ints, size: int) -> None:
+        count = len(positions)
+        self.number(count)
+        if 0 < count < size:
+            gaps = positions.copy()
+            gaps[1:] -= positions[:-1] + 1
+            self._numbers(gaps, (size - count) / count)
 
     def _numbers(self, values: Ints, mean: float) -> None:
         classes = (np.searchsorted(_CLASS_STARTS, values, "right") - 1).astype(np.int32)
@@ -165,24 +174,36 @@ class Reader:
         planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, size)
         return np.stack(list(planes), axis=1).view(dtype).reshape(size)
 
+    def flags(self, size: int) -> NDArray[np.bool_]:
+        mostly_set = bool(self.choice(2))
+        flags = np.full(size, mostly_set)
+        flags[self._positions(size)] = not mostly_set
+        return flags
+
     def sparse(self, size: int) -> Sparse:
-        count = self.number()
-        if count > size:
-            raise damaged("a tensor has more entries than places")
-        positions = np.arange(count)
+        positions = self._positions(size)
+        count = len(positions)
         if not count:
-            return Sparse(size, positions, positions)
-        if count < size:
-            positions += np.cumsum(self._numbers(count, (size - count) / count))
-            if positions[-1] >= size:
-                raise damaged("an entry lies outside its tensor")
+            return Sparse(size, positions, positions.astype(np.int8))
         level = self.number()
-        values = 1 + (self._numbers(count, _mean_of(level)) if level else np.zeros(count, int))
-        return Sparse(size, positions, values * (1 - 2 * self._decode(_uniform(2), count)))
+        sizes = 1 + self._numbers(count, _mean_of(level)) if level else np.ones(count, np.int8)
+        values = sizes * (1 - 2 * self._decode(_uniform(2), count))
+        return Sparse(size, positions, values.astype(np.min_scalar_type(-2 * int(sizes.max()) - 1)))
 
     def integers(self, size: int) -> Ints:
         mode = self.choice(4)
         return self.raw(size, np.dtype(f"<i{1 << mode - 1}")) if mode else self.sparse(size).dense()
+
+    def _positions(self, size: int) -> Ints:
+        count = self.number()
+        if count > size:
+            raise damaged("a tensor has more entries than places")
+        positions = np.arange(count)
+        if 0 < count < size:
+            positions += np.cumsum(self._numbers(count, (size - count) / count))
+            if positions[-1] >= size:
+                raise damaged("an entry lies outside its tensor")
+        return positions
 
     def _numbers(self, count: int, mean: float) -> Ints:
         classes = np.empty(count, np.int32)

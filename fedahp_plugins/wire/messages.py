@@ -78,6 +78,8 @@ class RevisionHeader(Header):
 @dataclass(frozen=True)
 class ScoreHeader(Header):
     kind = Kind.SCORE
+    #: Whether the client still had an earlier download when this one came.
+    remembered: bool
     num_examples: int
     metrics: dict[str, float]
 

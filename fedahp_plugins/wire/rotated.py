@@ -67,7 +67,7 @@ def write_rotated(
     # Rows and columns that training never touched stay exactly zero, and cost next to nothing.
     rows, columns = sizes.amax(1) > 0, sizes.amax(0) > 0
     for live in rows, columns:
-        writer.integers((~live).cpu().numpy().view(np.int8))
+        writer.flags(live.cpu().numpy())
     vector = _crop(matrix, rows, columns).reshape(-1)
     if mask is not None:
         vector = _compact(vector, _crop(_as_matrix(mask).to(delta.device), rows, columns))
@@ -80,7 +80,7 @@ def read_rotated(
 ) -> Tensor:
     height = shape[0] if shape else 1
     rows, columns = (
-        torch.from_numpy(reader.integers(size) == 0) for size in (height, math.prod(shape[1:]))
+        torch.from_numpy(reader.flags(size)) for size in (height, math.prod(shape[1:]))
     )
     live = (int(rows.sum()), int(columns.sum()))
     if mask is None:
@@ -119,7 +119,7 @@ def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotat
     blocks = pad((vector / unit).float(), (0, -len(vector) % len(rotation)))
     outliers = (blocks[: len(vector)].abs() > _OUTLIER).cpu().numpy()
     places = torch.from_numpy(np.flatnonzero(outliers)).to(vector.device)
-    writer.integers(outliers.view(np.int8))
+    writer.flags(outliers)
     write_exact(writer, vector[places].bfloat16())
     blocks[places] = 0
     blocks = blocks.view(-1, len(rotation))
@@ -148,10 +148,10 @@ def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
         return torch.zeros(0)
     rotation = rotations.for_length(length)
     count = -(-length // len(rotation))
-    places = torch.from_numpy(np.flatnonzero(reader.integers(length) != 0))
+    places = torch.from_numpy(np.flatnonzero(reader.flags(length)))
     outliers = read_exact(reader, torch.bfloat16, (len(places),))
     gain, fine = read_step(reader), bool(reader.choice(2))
-    levels = torch.from_numpy(np.cumsum(reader.integers(count)))
+    levels = torch.from_numpy(np.cumsum(reader.integers(count), dtype=np.int64))
     if levels.min() < 0:
         raise damaged("a block's scale is out of range")
     integers = torch.from_numpy(reader.integers(count * len(rotation))).view(count, -1).float()

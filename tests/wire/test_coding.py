@@ -1,0 +1,116 @@
+"""Seeded property tests of the codec's arithmetic."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedahp_plugins.structure.layout import Layout
+from fedahp_plugins.wire import tensors
+from fedahp_plugins.wire.entropy import Reader, Sparse, Writer
+from fedahp_plugins.wire.grid import offset_on_grid, round_origins
+from fedahp_plugins.wire.packing import DTYPES, pack, unpack
+from fedahp_plugins.wire.rotated import Rotations, read_rotated, write_rotated
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_whatever_is_written_reads_back(seed):
+    rng = np.random.default_rng(seed)
+    writer, arrays = Writer(hurry=seed % 2), []
+    for _ in range(6):
+        size = int(rng.choice([0, 1, 2, 100, 5000, 40_000]))
+        reach = int(rng.choice([1, 3, 127, 128, 40_000, 2**31 - 1]))
+        array = rng.integers(-reach, reach + 1, size) * (
+            rng.random(size) < rng.choice([0, 0.01, 0.6, 1])
+        )
+        arrays.append((array, int(rng.integers(2 ** int(rng.integers(1, 40))))))
+        writer.integers(array)
+        writer.number(arrays[-1][1])
+        writer.raw(array.astype(np.float32), compress=seed % 3 > 0)
+    reader = Reader(writer.finish())
+    for array, number in arrays:
+        assert np.array_equal(reader.integers(len(array)), array)
+        assert reader.number() == number
+        assert np.array_equal(reader.raw(len(array), np.dtype("f4")), array.astype(np.float32))
+
+
+def test_gaps_reach_across_the_largest_tensors():
+    writer = Writer()
+    writer.sparse(Sparse(2**31, np.array([5, 2**31 - 1]), np.array([-1, 7])))
+    assert Reader(writer.finish()).sparse(2**31).positions.tolist() == [5, 2**31 - 1]
+
+
+@pytest.mark.parametrize("share", [0.001, 0.02, 0.3])
+def test_sparse_signs_cost_their_entropy(share):
+    rng = np.random.default_rng(0)
+    array = rng.choice([0, 1, -1], 500_000, p=[1 - share, share / 2, share / 2])
+    found = np.count_nonzero(array) / len(array)
+    bits = len(array) * (found - found * np.log2(found) - (1 - found) * np.log2(1 - found))
+    writer = Writer()
+    writer.integers(array)
+    assert 8 * len(writer.finish()) < 1.01 * bits + 100
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+@pytest.mark.parametrize("shape", [(), (0, 3), (4, 5)])
+def test_tensors_of_every_type_are_stored_exactly(dtype, shape):
+    tensor = (50 * torch.rand(shape)).to(dtype)
+    torch.testing.assert_close(unpack(pack({1: [tensor]}))[1][0], tensor, rtol=0, atol=0)
+
+
+def through_rotation(delta, noise, seed, mask=None):
+    writer = Writer()
+    write_rotated(writer, delta, mask, noise, Rotations(seed))
+    data = writer.finish()
+    return read_rotated(Reader(data), tuple(delta.shape), mask, Rotations(seed)), len(data)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.5, 4, 12])
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e10])
+def test_uploads_have_the_noise_that_was_asked_for(noise, scale):
+    delta = torch.randn(200, 300) * torch.rand(200, 1)
+    decoded, _ = through_rotation(delta * scale, noise, 0)
+    error = (decoded / scale - delta).square().sum() / delta.square().sum()
+    assert error.item() == pytest.approx(noise, rel=0.25)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (10,), (20, 5, 3, 3), (64, 80)])
+def test_upload_noise_averages_out(shape):
+    delta = torch.randn(shape) ** 3
+    mean = torch.stack([through_rotation(delta, 2, seed)[0] for seed in range(200)]).mean(0)
+    assert (mean - delta).norm() <= 0.22 * delta.norm()  # one alone is off by 1.4
+
+
+def test_masked_places_are_zero_and_free():
+    delta, mask = torch.randn(200, 300), torch.rand(200, 300) < 0.5
+    decoded, length = through_rotation(delta, 0.1, 0, mask)
+    assert not decoded[~mask].any()
+    assert (decoded - delta)[mask].square().mean() < 0.13
+    assert length < 0.52 * through_rotation(delta, 0.1, 0)[1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_grid_stays_within_a_step_of_a_wandering_weight(seed):
+    torch.manual_seed(seed)
+    change, offset = torch.zeros(50, 7, 3), tensors.Quantised(0.0, torch.zeros(50, 7, 3).char())
+    for _ in range(20):
+        change = change + torch.randn_like(change) * 10 ** (4 * torch.rand(()) - 4)
+        offset = offset_on_grid(change, offset, 10.0 ** -(seed % 4))
+        assert (offset.values() - change).abs().max() <= 0.61 * offset.step
+        writer = Writer()
+        tensors.write_quantised(writer, offset)
+        assert torch.equal(
+            tensors.read_quantised(Reader(writer.finish()), (50, 7, 3)).values(), offset.values()
+        )
+
+
+def test_a_random_start_is_rounded_coarsely_and_a_learned_one_finely():
+    def error(model):
+        origin = round_origins(Layout.of(model), model.state_dict())["weight"]
+        return ((origin - model.weight).norm(dim=1) / model.weight.norm(dim=1)).max()
+
+    model = nn.Linear(300, 100)
+    assert 0.1 < error(model) < 0.3
+    model.weight.data += 0.01 * torch.randn(100, 1) * torch.randn(1, 300)
+    model.weight.data[0] /= 100
+    assert error(model) < 0.03
