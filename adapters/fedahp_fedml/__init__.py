@@ -1,0 +1,5 @@
+"""FedAHP for FedML jobs: use `FedAHPRunner` for `FedMLRunner`, and add a section to the YAML."""
+
+from fedahp_fedml.runner import FedAHPRunner
+
+__all__ = ["FedAHPRunner"]

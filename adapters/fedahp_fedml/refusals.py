@@ -1,0 +1,126 @@
+"""What we cannot serve. FedML would ignore most of it silently, so we refuse before round 1."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from fedml.core import ServerAggregator
+from torch import nn
+
+import fedahp_plugins as ahp
+from fedahp_fedml.job import Dataset, Job
+
+_BACKENDS = {"simulation": "sp", "cross_silo": "GRPC"}
+_NEEDS_WEIGHTS = "works on each client's whole weights, and we send only compressed updates"
+_SWITCHES = {
+    "enable_dp": f"differential privacy {_NEEDS_WEIGHTS}",
+    "enable_fhe": f"homomorphic encryption {_NEEDS_WEIGHTS}",
+    "enable_defense": f"a defence {_NEEDS_WEIGHTS}",
+    "enable_attack": f"a simulated attack {_NEEDS_WEIGHTS}",
+    "enable_contribution": f"contribution assessment {_NEEDS_WEIGHTS}",
+    "use_customized_hierarchical": "a silo's other processes would not follow a prune",
+    "using_mlops": "our rounds do not report to FedML's cloud platform",
+}
+_AGGREGATION_STEPS = "on_before_aggregation", "aggregate", "on_after_aggregation"
+
+
+def refuse_unserved(
+    args: Any, config: ahp.Config, dataset: Any, model: Any, aggregator: Any, flow: Any
+) -> None:
+    """Raise one error that lists every problem."""
+    _refuse(
+        [*_of_mode(args), *_of_options(args, config), *_of_parts(dataset, model, aggregator, flow)]
+    )
+
+
+def refuse_state_that_cannot_move(job: Job, server: ahp.Server) -> None:
+    """In cross-silo, a process that serves other clients each round would mix up what they keep."""
+    if job.args.client_num_per_round < job.args.client_num_in_total:
+        kept = [f"The plugin '{name}' keeps state" for name in server.stateful_on_clients]
+        kept += ["Some weights stay"] if server.config.local_keys else []
+        _refuse(
+            [
+                f"{what} on each client, but FedML moves clients between processes when only some "
+                "take part. Make client_num_per_round equal client_num_in_total, or simulate."
+                for what in kept
+            ]
+        )
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        listed = "".join(f"\n- {problem}" for problem in problems)
+        raise ahp.ConfigError(
+            f"FedAHP cannot serve this job:{listed}\nTo run it without FedAHP, set method: off."
+        )
+
+
+def _of_mode(args: Any) -> Iterator[str]:
+    mode = args.training_type
+    if mode not in _BACKENDS:
+        yield f"training_type is '{mode}', which has other rounds. Use simulation or cross_silo."
+    elif args.backend != _BACKENDS[mode]:
+        yield (
+            f"backend is '{args.backend}', which we have no messages for. "
+            f"Use {_BACKENDS[mode]} for {mode}."
+        )
+    elif mode == "cross_silo":
+        yield from _of_silos(args)
+    if args.federated_optimizer != "FedAvg":
+        yield (
+            f"federated_optimizer is '{args.federated_optimizer}', which has its own aggregation "
+            "and cannot read our updates. Use FedAvg."
+        )
+
+
+def _of_silos(args: Any) -> Iterator[str]:
+    if args.scenario != "horizontal":
+        yield (
+            f"scenario is '{args.scenario}', where a silo's other processes would not follow a "
+            "prune. Use horizontal."
+        )
+    if args.role not in ("server", "client"):
+        yield f"role is '{args.role}', which FedML does not have. Use server or client."
+    if args.role == "server":
+        processes = len(json.loads(args.client_id_list))
+        if processes != args.client_num_per_round:
+            yield (
+                f"client_id_list has {processes} processes and client_num_per_round is "
+                f"{args.client_num_per_round}, but FedML waits for every process each round. Make "
+                "them equal; to sample clients, raise client_num_in_total."
+            )
+
+
+def _of_options(args: Any, config: ahp.Config) -> Iterator[str]:
+    for name, reason in _SWITCHES.items():
+        if getattr(args, name, False):
+            yield f"{name} is on, but {reason}. Turn it off."
+    if config.bounds == "current":
+        yield (
+            "bounds is 'current', which needs a second exchange in each round, and FedML has one. "
+            "Use previous."
+        )
+    if config.num_rounds != args.comm_round:
+        yield (
+            f"num_rounds is {config.num_rounds}, but comm_round ({args.comm_round}) decides when "
+            "the job ends. Leave num_rounds out."
+        )
+
+
+def _of_parts(dataset: Any, model: Any, aggregator: Any, flow: Any) -> Iterator[str]:
+    if flow is not None:
+        yield "An algorithm_flow sends its own messages, which we never see. Use a trainer."
+    if not isinstance(model, nn.Module):
+        yield f"The model is a {type(model).__name__}, and we need PyTorch. Pass an nn.Module."
+    if not isinstance(dataset, list | tuple) or len(dataset) != len(Dataset._fields):
+        yield "The data set is not FedML's list of eight. Pass the first value of fedml.data.load."
+    for step in _AGGREGATION_STEPS if aggregator is not None else ():
+        if getattr(getattr(aggregator, step), "__func__", None) is not getattr(
+            ServerAggregator, step
+        ):
+            yield (
+                f"{type(aggregator).__name__} overrides {step}, which would never run, since our "
+                "server aggregates. Remove it, or move its logic to a plugin's on_aggregate hook."
+            )

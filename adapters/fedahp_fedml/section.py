@@ -1,0 +1,61 @@
+"""Turn the job's YAML section into a `Config`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import fedahp_plugins as ahp
+
+_KEY = "fedahp"
+_FORM = "Write it like this:\n\nfedahp_args:\n  fedahp:\n    method: fedahp"
+
+
+def read_config(args: Any) -> ahp.Config | None:
+    """None if the job has no section, or its method is "off"."""
+    for path in map(Path, getattr(args, "yaml_paths", ())):
+        if path.is_file():
+            _check_nesting(path)
+    if strays := [name for name in vars(args) if _looks_ours(name) and name != _KEY]:
+        raise ahp.ConfigError(f"The setting '{strays[0]}' would be ignored. {_FORM}")
+    section = getattr(args, _KEY, False)
+    if section is None or section is True:
+        section = {}
+    elif section is False or isinstance(section, str):
+        section = {"method": section}
+    if not isinstance(section, Mapping):
+        raise ahp.ConfigError(f"'{_KEY}' is {section!r}, and not a mapping of options. {_FORM}")
+    if any(str(key).lower() == "method" and _is_off(value) for key, value in section.items()):
+        return None
+    seed = getattr(args, "random_seed", 0)
+    return ahp.Config.from_mapping(section, num_rounds=args.comm_round, seed=seed)
+
+
+def _is_off(method: object) -> bool:
+    return method is False or str(method).strip().lower() == "off"  # YAML reads off as false
+
+
+def _looks_ours(name: object) -> bool:
+    return str(name).lower().replace("_", "").replace("-", "").startswith(_KEY)
+
+
+def _check_nesting(path: Path) -> None:
+    """FedML drops the sections' names, so a slip in indenting ours would leave us off, unsaid."""
+    text = path.read_bytes()
+    if _KEY.encode() not in text.lower():
+        return
+    try:
+        sections = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ahp.ConfigError(
+            f"{path} is not valid YAML, so FedML has ignored all of it. Mend it: {error}"
+        ) from error
+    for name, section in sections.items():
+        if _looks_ours(name) and (strays := [key for key in section if key != _KEY]):
+            raise ahp.ConfigError(
+                f"In {path}, {strays} under '{name}' would be taken for FedML's own settings, "
+                f"since FedML flattens each section. {_FORM}"
+            )
