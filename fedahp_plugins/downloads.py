@@ -66,6 +66,10 @@ class Downloads:
             self.holdings[client] = holding
         self._answered_before.add(client)
 
+    def forget(self, client: str) -> None:
+        self.holdings.pop(client, None)
+        self._answered_before.discard(client)
+
     def hand_over(self, successors: Mapping[str, str]) -> None:
         held = self.holdings
         self.holdings = {new: held[old] for old, new in successors.items() if old in held}

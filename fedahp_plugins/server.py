@@ -127,6 +127,10 @@ class Server:
         """Take a client's score. Scores count at the next `end_round` that has no `evaluate`."""
         self._exchanges.accept_score(_plain_id(client_id), reply)
 
+    def forget(self, client_id: ClientId) -> None:
+        """The host knows that this client lost its state. Saying so saves it a round."""
+        self._exchanges.downloads.forget(str(client_id))
+
     def hand_over(self, successors: Mapping[ClientId, ClientId]) -> None:
         """For a host that moves ids between processes: each key's `Client` now has its value's id.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from statistics import fmean
 from typing import Any
 
@@ -16,6 +15,8 @@ _TOLERANCE = 0.001
 #: A collapse loses this share of all that was gained, and at least the second share of the score.
 _COLLAPSE_OF_GAIN, _COLLAPSE_OF_SCORE = 0.5, 0.1
 _MAX_CAUTION = 16
+#: Learning curves run from nearly logarithmic to ones that level off at once.
+_POWERS = (0.1, 0.5, 1.0, 2.0, 4.0)
 
 
 class Guard:
@@ -73,16 +74,21 @@ class Guard:
 
 
 def _trend(run: Run) -> list[float]:
-    """Slope and intercept of the later scores against log(round), as learning slows like that."""
-    count = max(len(run.scores) // 2, min(len(run.scores), 2))
+    """Power, gain and limit of the curve `limit - gain * round**-power` that fits best."""
+    count = max(2 * len(run.scores) // 3, min(len(run.scores), 2))
     rounds, scores = np.array(run.scores[-count:]).T
-    slope = max(float(np.polyfit(np.log(rounds), scores, 1)[0]), 0.0) if count > 1 else 0.0
-    return [slope, float(scores.mean() - slope * np.log(rounds).mean())]
+    fits = []
+    for power in _POWERS if count > 3 else _POWERS[:1]:
+        remaining = rounds**-power
+        gain = max(-float(np.polyfit(remaining, scores, 1)[0]), 0.0) if count > 1 else 0.0
+        limits = scores + gain * remaining
+        fits.append((float(limits.var()), [power, gain, float(limits.mean())]))
+    return min(fits)[1]
 
 
 def _recovered(run: Run, trial: State) -> bool:
     since = run.scores[trial["start"] :]
-    slope, intercept = trial["trend"]
+    power, gain, limit = trial["trend"]
     later = since[len(since) // 2 :]
-    expected = fmean(intercept + slope * math.log(number) for number, _ in later)
+    expected = fmean(limit - gain * number**-power for number, _ in later)
     return fmean(score for _, score in later) >= expected - _TOLERANCE * abs(expected)

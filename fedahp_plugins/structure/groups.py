@@ -17,8 +17,9 @@ import torch
 import torch_pruning as tp
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from fedahp_plugins.structure.inputs import run
+from fedahp_plugins.structure.inputs import run, tensors_in
 from fedahp_plugins.structure.resize import is_depthwise, is_transposed_linear
 
 Indices = NDArray[np.int64]
@@ -77,6 +78,15 @@ class _TransposedLinearPruner(tp.pruner.BasePruningFunc):  # type: ignore[misc]
         return int(layer.weight.shape[0])
 
 
+class _Input(nn.PReLU):
+    """Stands in the graph for one of the model's inputs."""
+
+
+def _has_channels(example: Tensor) -> bool:
+    # In three dimensions the channels may be second or last.
+    return example.is_floating_point() and example.dim() in (2, 4, 5)
+
+
 def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, str]]:
     """The candidate groups, in layer order, and for other layers the reason to leave them.
 
@@ -85,11 +95,18 @@ def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, 
     transposed = {type(m) for m in model.modules() if is_transposed_linear(m)}
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
+    # The graph sees only what has gradients and a known width, as a concatenated input must.
+    sources = {id(x): _Input(x.shape[1]) for x in tensors_in(inputs) if _has_channels(x)}
+
+    def forward(*_: object) -> list[Tensor]:
+        marked = tree_map_only(Tensor, lambda x: sources.get(id(x), lambda x: x)(x), inputs)
+        return [output * 1 for output in run(model, marked) if output.requires_grad]
+
     with torch.enable_grad():
         graph = tp.DependencyGraph().build_dependency(
-            model,
+            nn.ModuleList([model, *sources.values()]),
             inputs,
-            forward_fn=lambda m, x: [out * 1 for out in run(m, x) if out.requires_grad],
+            forward_fn=forward,
             customized_pruners={kind: _TransposedLinearPruner() for kind in transposed},
             verbose=False,
         )
@@ -125,6 +142,8 @@ def _members(graph: Any, item: Any, keys: dict[int, str]) -> Iterator[Member]:
     node = item.dep.target
     if node.type == tp.ops.OPTYPE.OUTPUT:
         raise _Unsupported("it is an output of the model")
+    if isinstance(node.module, _Input):
+        raise _Unsupported("it has the width of an input of the model")
     if not hasattr(node.module, "state_dict") and not isinstance(node.module, Tensor):
         return
     outward = graph.is_out_channel_pruning_fn(item.dep.handler)

@@ -88,6 +88,12 @@ def test_recovery_is_measured_against_the_trend_not_the_old_score():
     assert follow([0.5 + 0.1 * math.log(6)] * 4, run)[1] == [(7, "prune"), (10, "restore")]
 
 
+def test_a_score_that_has_levelled_off_need_not_rise_to_recover():
+    run, _ = follow([0.98 - 0.6**n for n in range(1, 18)], rho_total=0)
+    run.prune(0.3)
+    assert follow([0.982] * 4, run)[1] == [(18, "prune"), (21, "recovered")]
+
+
 def test_finish_undoes_a_prune_that_has_not_recovered():
     run, _ = follow(RISE + [0.9] * 2)
     before = support.weights(run.model)
