@@ -1,0 +1,44 @@
+"""How our messages ride in Flower's: a line of JSON notes, then the core's bytes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from flwr.app import Array, ArrayRecord
+
+import fedahp_plugins as ahp
+
+#: Names our records, and is the `stype` of our arrays, which Flower then refuses to average.
+OURS = "fedahp"
+#: In a ConfigRecord under this name, the server asks a new node who it is, and the node answers.
+GREETING = "fedahp-greeting"
+#: Flower passes on only the text of a node's exception. These words mark one that ends the run.
+REFUSAL = "cannot work with FedAHP"
+
+
+def seal(payload: bytes, **notes: Any) -> bytes:
+    return json.dumps(notes, separators=(",", ":")).encode() + b"\n" + payload
+
+
+def unseal(data: object) -> tuple[bytes, dict[str, Any]]:
+    if not isinstance(data, bytes):
+        raise ahp.MessageError(
+            "The reply is not compressed, so its handler lacks fedahp_mod. "
+            "Make the app with ClientApp(mods=[fedahp_mod])."
+        )
+    line, _, payload = data.partition(b"\n")
+    try:
+        return payload, {**json.loads(line)}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ahp.MessageError("The message is damaged, and was dropped.") from error
+
+
+def as_record(data: bytes) -> ArrayRecord:
+    """One array for all of it: Flower spends several requests on each array."""
+    return ArrayRecord({"0": Array("", (), OURS, data)})
+
+
+def from_record(record: object) -> bytes | None:
+    arrays = record.values() if isinstance(record, ArrayRecord) else ()
+    return next((array.data for array in arrays if array.stype == OURS), None)

@@ -1,0 +1,1 @@
+"""An ordinary Flower app: handwritten digits, and a small network."""

@@ -1,0 +1,1 @@
+"""Any workload of the `fedahp` command, as a Flower app."""
