@@ -18,7 +18,7 @@ def read_config(args: Any) -> ahp.Config | None:
     """None if the job has no section, or its method is "off"."""
     for path in map(Path, getattr(args, "yaml_paths", ())):
         if path.is_file():
-            _check_nesting(path)
+            _check_file(path, args)
     if strays := [name for name in vars(args) if _looks_ours(name) and name != _KEY]:
         raise ahp.ConfigError(f"The setting '{strays[0]}' would be ignored. {_FORM}")
     section = getattr(args, _KEY, False)
@@ -42,8 +42,8 @@ def _looks_ours(name: object) -> bool:
     return str(name).lower().replace("_", "").replace("-", "").startswith(_KEY)
 
 
-def _check_nesting(path: Path) -> None:
-    """FedML drops the sections' names, so a slip in indenting ours would leave us off, unsaid."""
+def _check_file(path: Path, args: Any) -> None:
+    """FedML skips a file that it cannot read, and drops section names: we would be off, unsaid."""
     text = path.read_bytes()
     if _KEY.encode() not in text.lower():
         return
@@ -54,6 +54,11 @@ def _check_nesting(path: Path) -> None:
             f"{path} is not valid YAML, so FedML has ignored all of it. Mend it: {error}"
         ) from error
     for name, section in sections.items():
+        if _KEY in section and not hasattr(args, _KEY):
+            raise ahp.ConfigError(
+                f"{path} switches FedAHP on, but FedML has not read it: it skips a file that is "
+                "not in this system's encoding. Keep the file to ASCII, or set PYTHONUTF8=1."
+            )
         if _looks_ours(name) and (strays := [key for key in section if key != _KEY]):
             raise ahp.ConfigError(
                 f"In {path}, {strays} under '{name}' would be taken for FedML's own settings, "
