@@ -1,0 +1,34 @@
+common_args:
+  training_type: cross_silo
+  scenario: horizontal
+  random_seed: 0
+
+data_args:
+  dataset: digits
+
+train_args:
+  federated_optimizer: FedAvg
+  client_num_in_total: 4
+  client_num_per_round: 2
+  comm_round: 60
+  epochs: 2
+  batch_size: 32
+  client_optimizer: sgd
+  learning_rate: 0.3
+
+validation_args:
+  frequency_of_the_test: 1
+
+device_args:
+  using_gpu: false
+
+comm_args:
+  backend: GRPC
+  grpc_ipconfig_path: ip.csv
+
+tracking_args:
+  enable_wandb: false
+
+fedahp_args:
+  fedahp:
+    method: fedahp

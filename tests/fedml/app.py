@@ -1,0 +1,118 @@
+"""A user's FedML program. The YAML's `app` settings choose its parts, and what goes wrong.
+
+It prints a line "TRACE {json}" for each thing that its parts see, and saves its final model.
+"""
+
+import json
+import os
+from dataclasses import asdict
+
+import fedml
+import torch
+from fedml.core import ClientTrainer, ServerAggregator
+
+from fedahp_fedml import FedAHPRunner
+from tests.fedml import task
+
+
+def trace(what, **facts):
+    print("TRACE", json.dumps({"what": what, **facts}), flush=True)
+
+
+class PlainWeights:
+    def get_model_params(self):
+        return self.model.state_dict()
+
+    def set_model_params(self, model_parameters):
+        self.model.load_state_dict(model_parameters)
+
+
+class Trainer(PlainWeights, ClientTrainer):
+    def __init__(self, model, args):
+        super().__init__(model, args)
+        self.optimizer = torch.optim.SGD(model.parameters(), task.LEARNING_RATE)
+
+    def on_before_local_training(self, train_data, device, args):
+        trace("before", round=args.round_idx)
+
+    def train(self, train_data, device, args):
+        client = len(train_data) - 2
+        trace("train", round=args.round_idx, client=client, size=task.size(self.model))
+        loss = task.fit(self.model, train_data, self.optimizer)
+        fault = args.app.get("faults", {}).get(f"train {args.round_idx} {client}")
+        if fault == "nan":
+            self.model[0].weight.data.fill_(torch.nan)
+        elif fault == "raise":
+            raise OSError("a private detail")
+        elif fault == "crash":
+            os._exit(9)
+        return loss
+
+    def test(self, test_data, device, args):
+        trace("client test", round=args.round_idx, size=task.size(self.model))
+        total = 16 * len(test_data)
+        return {"test_correct": total * task.accuracy(self.model, test_data), "test_total": total}
+
+
+class TrainerWithoutTest(Trainer):
+    test = ClientTrainer.test
+
+
+class LocalNormTrainer(Trainer):
+    def get_model_params(self):
+        return {name: t for name, t in self.model.state_dict().items() if name[0] != "1"}
+
+    def set_model_params(self, model_parameters):
+        self.model.load_state_dict(model_parameters, strict=False)
+
+
+class ListTrainer(Trainer):
+    def get_model_params(self):
+        return [tensor.numpy() for tensor in self.model.state_dict().values()]
+
+
+class Aggregator(PlainWeights, ServerAggregator):
+    def test(self, test_data, device, args):
+        if args.app.get("faults", {}).get(f"test {args.round_idx}") == "crash":
+            os._exit(9)
+        accuracy = task.accuracy(self.model, test_data)
+        checksum = float(self.model[4].weight.detach().double().sum())
+        size = task.size(self.model)
+        trace("test", round=args.round_idx, size=size, accuracy=accuracy, checksum=checksum)
+        return accuracy, None, None, None
+
+
+class FirstWinsAggregator(Aggregator):
+    def aggregate(self, raw_client_model_or_grad_list):
+        return raw_client_model_or_grad_list[0][1]
+
+
+def main():
+    fedml.core.mlops.fetch_config = lambda *_: None  # it would call FedML's cloud
+    args = fedml.init(check_env=False, should_init_logs=False)
+    app = args.app
+    vars(args).update(app.get("after_init", {}))  # for modes in which init itself needs more
+    dataset, model = task.make_dataset(args.client_num_in_total), task.make_model()
+    trainer, aggregator = (
+        globals()[app[part]](model, args) if part in app else None
+        for part in ("trainer", "aggregator")
+    )
+    extras = {"plugins": [task.PruneAfter(app.get("prune_after"))]}
+    if app.get("named_batches"):
+        dataset[3] = [{"image": x, "label": y} for x, y in dataset[3]]
+    if app.get("example_inputs"):
+        extras["example_inputs"] = (torch.zeros(1, 1, 6, 6),)
+    if app.get("flow"):
+        extras["algorithm_flow"] = object()
+    parts = args, torch.device("cpu"), dataset, model, trainer, aggregator
+    runner = fedml.FedMLRunner(*parts) if app.get("plain") else FedAHPRunner(*parts, **extras)
+    if getattr(runner, "server", None):
+        trace("config", **runner.server.config.model_dump())
+    runner.run()
+    for report in getattr(runner, "reports", ()):
+        trace("report", **asdict(report))
+    torch.save(model.state_dict(), args.app["model_file"])
+
+
+if __name__ == "__main__":
+    main()

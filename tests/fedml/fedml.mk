@@ -1,0 +1,13 @@
+# FedML pins numpy 1 and protobuf 3, so it cannot share an environment with Flower.
+# This second one holds the fedml extra and the test tools, and runs the core's tests too.
+PYTHON ?= python3
+
+.PHONY: test-fedml
+
+test-fedml: .venv-fedml/.ready
+	OMP_NUM_THREADS=1 .venv-fedml/bin/pytest tests/fedml $(CORE_TESTS)
+
+.venv-fedml/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-fedml
+	.venv-fedml/bin/pip install --quiet --editable '.[fedml]' pytest hypothesis
+	touch $@

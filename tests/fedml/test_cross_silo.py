@@ -1,0 +1,110 @@
+"""A server and two client processes, over gRPC on loopback."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+from tests.fedml import task
+from tests.fedml.jobs import ROUNDS, Silos, logged_bytes
+
+assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
+WHOLE = task.size(task.make_model())
+OWN_PARTS = {"trainer": "Trainer", "aggregator": "Aggregator", "prune_after": 2}
+#: FedML's first two rounds have the same clients.
+SAMPLED = [task.sampled(max(index - 1, 0), 5, 2) for index in range(ROUNDS)]
+#: FedML opens a connection for each message, and pickles its own fields.
+OVERHEAD = 2000
+#: In one direction: a message for each round and client, and three more to start and end.
+MESSAGES = 2 * (ROUNDS + 3)
+
+
+@pytest.fixture
+def silos(launcher, tmp_path):
+    return Silos(launcher, tmp_path)
+
+
+def test_default_parts_end_as_the_plain_loop_and_send_what_we_report(launcher, tmp_path):
+    on = Silos(launcher, tmp_path, counted=True)
+    expected = task.plain_loop([[0, 1]] * ROUNDS, 2, 2, guard=False)
+    assert expected["4.weight"].shape == (72, 6 * 36)
+    for program in on.start_all({"guard": False, "log": "run.jsonl"}, {"prune_after": 2}):
+        assert_same(program.weights, expected)
+    for counted, reported in zip(on.counts(), logged_bytes(tmp_path / "run.jsonl"), strict=True):
+        assert 0 < counted - reported < OVERHEAD * MESSAGES
+
+    off = Silos(launcher, tmp_path, counted=True)
+    for program in off.start_all(""):
+        assert program.weights["4.weight"].shape == (96, 8 * 36)
+    for without, with_us in zip(off.counts(), on.counts(), strict=True):
+        assert without > 4 * WHOLE * 2 * ROUNDS > 10 * with_us
+
+
+def test_own_parts_with_some_clients_end_as_the_plain_loop(silos):
+    server, *clients = silos.start_all(
+        {"guard": False}, OWN_PARTS, client_num_in_total=5, test_on_clients="after_aggregation"
+    )
+    expected = task.plain_loop(SAMPLED, 5, 2, with_loss=True, guard=False)
+    assert_same(server.weights, expected)
+    assert server.traced("test", "checksum")[-1] == float(expected["4.weight"].double().sum())
+    pruned = server.traced("report", "parameters")[-1]
+    assert pruned < WHOLE
+    assert 0 in [second for _, second in SAMPLED], "FedML would give it the wrong data"
+    for client, served in zip(clients, zip(*SAMPLED, strict=True), strict=True):
+        assert_same(client.weights, expected)
+        assert client.traced("train", "client") == list(served)
+        assert client.traced("train", "size") == [WHOLE] * 2 + [pruned] * 3
+        assert client.traced("client test", "round") == list(range(1, ROUNDS))
+    # A process that serves another client still needs only what has changed.
+    first, *later = server.traced("report", "bytes_down")
+    assert max(later) < 0.75 * first
+
+
+def test_a_killed_client_and_then_a_killed_server_lose_nothing(silos):
+    section = {"guard": False, "checkpoint": "server.ckpt"}
+    faulty = OWN_PARTS | {"faults": {f"train 1 {SAMPLED[1][0]}": "crash", "test 3": "crash"}}
+    server, first, second = silos.start_all(section, faulty, client_num_in_total=5)
+    assert first.status == 9
+    first = silos.start(1, section, OWN_PARTS, client_num_in_total=5)
+    assert server.status == 9
+    server = silos.start(0, section, OWN_PARTS, client_num_in_total=5)
+    expected = task.plain_loop(SAMPLED, 5, 2, with_loss=True, guard=False)
+    for program in server, first, second:
+        assert_same(program.weights, expected)
+    assert server.traced("report", "round") == [4, 5]
+    assert second.traced("train", "round") == [0, 1, 2, 3, 3, 4]
+
+
+def test_a_diverged_client_is_left_out_and_one_that_raises_stops_everyone(silos, tmp_path):
+    app = {"trainer": "Trainer", "faults": {"train 0 1": "nan", "train 2 1": "raise"}}
+    server, first, second = silos.start_all({"log": "run.jsonl"}, app)
+    assert "rank 2 failed" in server.error
+    assert "a private detail" in second.error
+    assert "a private detail" not in server.error
+    assert first.status == 1
+    _, *rounds = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    assert [record["uploads"] for record in rounds] == [1, 2]
+    assert "NaN" in rounds[0]["events"][0]["message"]
+
+
+def test_a_client_without_the_section_is_refused(silos):
+    server, client = silos.start(0, {}), silos.start(1, "", {"trainer": "Trainer"})
+    assert "rank 1 runs without FedAHP" in server.error
+    assert client.status in (0, 1)  # FedML's own farewell may find the server gone
+    assert client.traced("train") == []
+
+
+def test_a_server_without_the_section_is_refused(silos):
+    silos.start(0, "")
+    for client in [silos.start(rank, {}, {"trainer": "Trainer"}) for rank in (1, 2)]:
+        assert "The server runs without FedAHP" in client.error
+        assert client.traced("train") == []
+
+
+def test_a_job_that_had_ended_only_hands_out_its_model(silos, simulate):
+    section = {"guard": False, "checkpoint": "server.ckpt"}
+    expected = simulate(section, OWN_PARTS).weights
+    for program in silos.start_all(section, OWN_PARTS):
+        assert_same(program.weights, expected)
+        assert program.traced("train") == []

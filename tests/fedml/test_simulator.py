@@ -1,0 +1,88 @@
+"""FedML's single-process simulator."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.fedml import task
+from tests.fedml.jobs import ROUNDS
+
+assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
+WHOLE = task.size(task.make_model())
+OWN_PARTS = {"trainer": "Trainer", "aggregator": "Aggregator", "prune_after": 2}
+SOME = {"client_num_in_total": 5, "client_num_per_round": 3}
+SAMPLED = [task.sampled(index, 5, 3) for index in range(ROUNDS)]
+
+
+def test_default_parts_end_as_the_plain_loop(simulate):
+    job = simulate({"guard": False}, {"prune_after": 2})
+    assert_same(job.weights, task.plain_loop([[0, 1]] * ROUNDS, 2, 2, guard=False))
+    assert job.weights["4.weight"].shape == (72, 6 * 36)
+    reports = job.traced("report")
+    assert reports[-1]["metrics"]["accuracy"] > 0.5
+    for direction in "bytes_up", "bytes_down":
+        assert sum(r[direction] for r in reports) < sum(r["bytes_float32"] for r in reports) / 10
+
+
+def test_own_parts_with_some_clients_end_as_the_plain_loop(simulate):
+    job = simulate({"guard": False}, OWN_PARTS, random_seed=7, **SOME)
+    assert_same(job.weights, task.plain_loop(SAMPLED, 5, 2, with_loss=True, guard=False, seed=7))
+    assert job.traced("train", "client") == [client for cohort in SAMPLED for client in cohort]
+    assert job.traced("before", "round") == job.traced("train", "round")
+    pruned = job.traced("report", "parameters")[-1]
+    assert pruned < WHOLE
+    assert job.traced("train", "size") == [WHOLE] * 6 + [pruned] * 9
+    assert job.traced("test", "round") == list(range(ROUNDS))
+    assert len(job.traced("client test")) == ROUNDS * 5 * 2
+    assert [m["accuracy"] for m in job.traced("report", "metrics")] == job.traced(
+        "test", "accuracy"
+    )
+
+
+@pytest.mark.parametrize("method", ["stc", "fedahp-paper"])
+def test_other_methods_end_as_the_plain_loop(simulate, method):
+    job = simulate({"method": method}, **SOME)
+    assert_same(job.weights, task.plain_loop(SAMPLED, 5, None, method=method))
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_the_last_test_is_of_the_final_model(simulate, guard):
+    """The prune follows the last round's test, and the guard undoes it."""
+    job = simulate({"guard": guard}, OWN_PARTS | {"prune_after": ROUNDS})
+    checksum = float(job.weights["4.weight"].double().sum())
+    assert job.traced("test", "checksum")[-1] == checksum
+    assert (job.traced("test", "size")[-1] == WHOLE) == guard
+
+
+def test_tests_keep_the_jobs_frequency(simulate):
+    job = simulate({}, {"trainer": "TrainerWithoutTest"}, frequency_of_the_test=3)
+    assert job.status == 0
+    assert [r["round"] for r in job.traced("report") if r["metrics"]] == [1, 4, 5]
+
+
+def test_what_the_trainer_withholds_stays_with_each_client(simulate):
+    job = simulate({"guard": False}, {"trainer": "LocalNormTrainer", "prune_after": 2}, **SOME)
+    expected = task.plain_loop(SAMPLED, 5, 2, with_loss=True, guard=False, local_keys=("1.*",))
+    assert_same(job.weights, expected)
+    assert job.weights["0.weight"].shape[0] == 8
+
+
+def test_a_diverged_client_is_left_out(simulate):
+    job = simulate({}, {"trainer": "Trainer", "faults": {"train 1 0": "nan"}})
+    assert all(tensor.isfinite().all() for tensor in job.weights.values())
+    assert job.traced("report", "uploads") == [2, 1, 2, 2, 2]
+    assert "client 0 is left out" in job.traced("report", "events")[1][0]["message"]
+
+
+def test_a_killed_job_resumes_and_ends_as_an_unbroken_one(simulate):
+    section = {"guard": False, "checkpoint": "server.ckpt"}
+    expected = task.plain_loop(SAMPLED, 5, 2, with_loss=True, guard=False)
+    assert simulate(section, OWN_PARTS | {"faults": {"test 3": "crash"}}, **SOME).status == 9
+    resumed = simulate(section, OWN_PARTS, **SOME)
+    assert_same(resumed.weights, expected)
+    assert resumed.traced("report", "round") == [4, 5]
+
+    finished = simulate(section, OWN_PARTS, **SOME)
+    assert_same(finished.weights, expected)
+    assert (finished.traced("train"), finished.traced("test", "round")) == ([], [ROUNDS - 1])
