@@ -25,7 +25,6 @@ class Config(Options):
     metric_goal: Literal["max", "min"] | None = None
     log: str | None = None
     checkpoint: str | None = None
-    stragglers: bool = False
 
     codec: bool = False
     compression: float = Field(default=1.0, ge=0.01, le=8)
@@ -44,6 +43,12 @@ class Config(Options):
     guard: bool = False
     guard_rounds: int = Field(default=10, ge=2)
 
+    stragglers: bool = False
+    deadline: float | None = Field(default=None, gt=0)
+    min_keep: float = Field(default=0.25, gt=0, le=1)
+
+    fedlp_share: float = Field(default=0.5, gt=0, le=1)
+    lth_every: int = Field(default=10, ge=1)
     stc_share: float = Field(default=0.01, gt=0, le=1)
     lottery_accuracy: float = Field(default=0.5, ge=0, le=1)
 
@@ -83,8 +88,10 @@ class Config(Options):
             )
         if self.metric is None and self.metric_goal is not None:
             raise ConfigError("metric_goal is set, but not the metric that it is for. Set metric.")
-        if self.codec and METHODS[self.method].own_coding:
+        if (self.codec or self.stragglers) and METHODS[self.method].own_coding:
             raise ConfigError(
-                f"The method '{self.method}' codes its own downloads, so the codec cannot. "
-                "Leave the option codec off."
+                f"The method '{self.method}' makes its own downloads, so they cannot be coded or "
+                "narrowed. Leave the options codec and stragglers off."
             )
+        if self.deadline and not self.stragglers:
+            raise ConfigError("A deadline does nothing without sub-models. Turn stragglers on.")

@@ -58,7 +58,7 @@ class Exchanges:
     def send(self, client_ids: Sequence[ClientId], purpose: Purpose) -> bytes:
         """One payload that serves all of these clients."""
         holdings = [self.downloads.holdings.get(str(client)) for client in client_ids]
-        with self._run.undone_on_error():
+        with self._run.undone_on_error(), self._run.timed():
             plans = [
                 self._plan(c, purpose, held) for c, held in zip(client_ids, holdings, strict=True)
             ]
@@ -91,7 +91,8 @@ class Exchanges:
                 f"The upload has notes for {sorted(unknown)}, which its download did not ask "
                 "for. A plugin must put its note under its own name."
             )
-        self._decode(upload, sent.target, client_id)
+        with self._run.timed():
+            self._decode(upload, sent.target, client_id)
         receipt = Receipt(
             client_id=client_id,
             num_examples=header.num_examples,

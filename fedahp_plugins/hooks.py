@@ -49,7 +49,7 @@ def on_client_update(update: Update, received: Tensors, settings: Any, state: St
 
 
 @hookspec
-def on_select(layout: Layout, received: Tensors, note: Any) -> Tensors | None:
+def on_select(layout: Layout, received: Tensors, note: Any, state: State) -> Tensors | None:
     """Both sides: return masks of the entries that travel, so that no indices need to.
 
     It runs if the plugin left a note in `update.notes`, and must give the same masks on any

@@ -34,6 +34,8 @@ class RoundReport:
     flops: int | None
     #: How long the slowest client took, from download to upload.
     seconds: float
+    #: The server's processor time on messages and aggregation.
+    server_seconds: float
     #: The longest training time that a client reported.
     train_seconds: float
     events: tuple[Event, ...]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -32,6 +33,7 @@ class Traffic:
     up: int = 0
     down: int = 0
     float32: int = 0
+    server_seconds: float = 0.0
 
 
 @dataclass
@@ -189,9 +191,16 @@ class Run:
             parameters=self._parameters(),
             flops=self.flops.total,
             seconds=max((r.total_seconds for r in self.receipts), default=0.0),
+            server_seconds=self.traffic.server_seconds,
             train_seconds=max((r.train_seconds for r in self.receipts), default=0.0),
             events=tuple(self.events),
         )
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        start = time.thread_time()
+        yield
+        self.traffic.server_seconds += time.thread_time() - start
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:

@@ -103,7 +103,8 @@ class Server:
         with run.undone_on_error():
             run.receipts = self._exchanges.receipts
             if run.receipts:
-                self._aggregate()
+                with run.timed():
+                    self._aggregate()
             self._score(evaluate)
             self._plugins.call("on_round_end", run=run)
             report = run.report()

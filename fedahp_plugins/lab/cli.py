@@ -12,6 +12,9 @@ from fedahp_plugins import FedAHPError
 
 _COMMANDS = {
     "run": "train one method on real data",
+    "compare": "train methods, seeds and option values on the same partitions",
+    "report": "turn run logs into one HTML page and a CSV",
+    "check": "say what of a model will shrink, and the bytes to expect",
     "demo": "train FedAvg and FedAHP side by side, with nothing to download",
 }
 
@@ -29,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if name in argv[:1]:  # so that --help need not wait for torch
                 command = import_module(f"fedahp_plugins.lab.commands.{name}")
                 command.add_arguments(subparser)
+                argv = [name, *getattr(command, "expand", list)(list(argv[1:]))]
         arguments, unknown = parser.parse_known_args(argv)
         if unknown:
             from fedahp_plugins.options import nearest

@@ -39,6 +39,7 @@ class Experiment(Options):
     optimizer: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
     lr: float = Field(default=0.01, gt=0)
     momentum: float = Field(default=0.9, ge=0, lt=1)
+    fleet: str | None = Field(default=None, description="a virtual clock: mixed, or a CSV file")
     test_every: int = Field(
         default=1, ge=1, description="rounds between tests, before the last tenth"
     )
@@ -84,6 +85,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "test_every": 4,
     },
 }
+WORKLOADS["fleet"] = WORKLOADS["resnet"] | {"fleet": "mixed", "test_every": 2}
 WORKLOADS["finetune-adamw"] = WORKLOADS["finetune"] | {"optimizer": "adamw", "lr": 0.00005}
 
 

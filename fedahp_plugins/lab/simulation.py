@@ -11,8 +11,10 @@ from pathlib import Path
 from statistics import fmean
 
 import fedahp_plugins as ahp
+from fedahp_plugins.files import replacing
+from fedahp_plugins.lab.fleet import Fleet
 from fedahp_plugins.lab.task import Task
-from fedahp_plugins.lab.workers import Job, Memory, available_cores, nodes
+from fedahp_plugins.lab.workers import Job, Memory, Outcome, available_cores, nodes
 
 logger = logging.getLogger("fedahp")
 
@@ -29,6 +31,8 @@ class Summary:
     saving: float
     parameters: int
     flops: int | None
+    #: The sum over rounds of the slowest client's time and the server's.
+    seconds: float
 
 
 def simulate(
@@ -45,41 +49,58 @@ def simulate(
             "bounds='current' needs a second exchange, which only fedahp_loop.Federation makes. "
             "Leave it at 'previous'."
         )
-    log = config.log or (out and out / "log.jsonl")
-    config = config.replace(num_rounds=task.experiment.rounds, log=log)
-    server = ahp.Server(task.make_model(), task.example_inputs, config)
+    experiment, log = task.experiment, config.log or (out and out / "log.jsonl")
+    fleet = Fleet(experiment.fleet, experiment.clients, task.seed) if experiment.fleet else None
+    server = ahp.Server(
+        task.make_model(),
+        task.example_inputs,
+        config.replace(num_rounds=experiment.rounds, log=log),
+    )
     memories: dict[int, Memory] = {}
     reports = []
     with nodes(task.trainer, config.plugins, cores or available_cores()) as run_jobs:
-        for number in range(1, task.experiment.rounds + 1):
+        for number in range(1, experiment.rounds + 1):
             shards = {client: task.shard(client) for client in task.cohort(number)}
             server.begin_round(shards)
-            largest_first = sorted(shards, key=lambda client: -len(shards[client]))
-            jobs = (
-                Job(c, number, shards[c], server.send(c), memories.get(c)) for c in largest_first
-            )
-            for outcome in run_jobs(jobs):
-                memories[outcome.client_id] = outcome.memory
-                try:
-                    if isinstance(outcome.upload, ahp.MessageError):
-                        raise outcome.upload
-                    server.receive(outcome.client_id, outcome.upload, outcome.seconds)
-                except ahp.MessageError as error:
-                    logger.warning("client %d is left out: %s", outcome.client_id, error)
+            jobs = [
+                Job(
+                    c,
+                    number,
+                    shards[c],
+                    server.send(c),
+                    memories.get(c),
+                    fleet.slowdown(c) if fleet else 1,
+                )
+                for c in sorted(shards, key=lambda client: -len(shards[client]))
+            ]
+            for outcome, job in zip(run_jobs(jobs), jobs, strict=True):
+                memories[job.client_id] = outcome.memory
+                _deliver(server, job, outcome, fleet)
             reports.append(server.end_round(partial(task.evaluate, round_number=number)))
             on_round(reports[-1])
             if prune_at and number in prune_at:
                 server.prune(prune_at[number])
     summary = _summarise(task, server, reports)
     if out:
-        record = {"experiment": task.experiment.model_dump(), "seed": task.seed, **asdict(summary)}
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "summary.json").write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
         try:
             ahp.export_model(server.model, task.example_inputs, out)
         except ahp.ModelError as error:
             logger.warning("%s", error)
+        record = {"experiment": experiment.model_dump(), "config": config.model_dump()}
+        with replacing(out / "summary.json") as path:  # last, since it marks the run as done
+            path.write_text(json.dumps(asdict(summary) | record, indent=1), encoding="utf-8")
     return summary
+
+
+def _deliver(server: ahp.Server, job: Job, outcome: Outcome, fleet: Fleet | None) -> None:
+    try:
+        if isinstance(outcome.upload, ahp.MessageError):
+            raise outcome.upload
+        sizes = len(job.download), len(outcome.upload)
+        link = fleet.link_seconds(job.client_id, job.round, *sizes) if fleet else 0
+        server.receive(job.client_id, outcome.upload, outcome.seconds + link)
+    except ahp.MessageError as error:
+        logger.warning("client %d is left out: %s", job.client_id, error)
 
 
 def _summarise(task: Task, server: ahp.Server, reports: list[ahp.RoundReport]) -> Summary:
@@ -94,4 +115,5 @@ def _summarise(task: Task, server: ahp.Server, reports: list[ahp.RoundReport]) -
         saving=sum(r.bytes_float32 for r in reports) / (up + down),
         parameters=final.parameters,
         flops=final.flops,
+        seconds=sum(r.seconds + r.server_seconds for r in reports),
     )

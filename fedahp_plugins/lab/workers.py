@@ -25,6 +25,7 @@ class Job:
     shard: Images
     download: bytes
     memory: Memory | None
+    slowdown: float
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,9 @@ class Memory:
 
 @dataclass(frozen=True)
 class Outcome:
-    client_id: int
     upload: bytes | ahp.MessageError
     memory: Memory
-    #: From download to upload.
+    #: Processor time from download to upload, times the slowdown.
     seconds: float
 
 
@@ -58,16 +58,16 @@ class Node:
             client = ahp.Client.from_bytes(job.memory.state, self._plugins)
         else:
             client = ahp.Client(job.client_id, self._plugins)
-        arrival = time.perf_counter()
+        arrival = time.thread_time()
         shared = client.receive(job.download)
         if self._initial is None:
             self._initial = {k: t.clone() for k, t in model.state_dict().items() if k not in shared}
         own = job.memory.local_tensors if job.memory else self._initial
         ahp.load_state_dict(model, shared | {k: torch.as_tensor(t) for k, t in own.items()})
-        start = time.perf_counter()
+        start = time.thread_time()
         with ahp.GradientMeter() as meter:
             metrics = self._trainer.train(model, job.shard, job.client_id, job.round)
-        seconds, state = time.perf_counter() - start, model.state_dict()
+        seconds, state = time.thread_time() - start, model.state_dict()
         upload: bytes | ahp.MessageError
         try:
             upload = client.send(
@@ -75,14 +75,14 @@ class Node:
                 num_examples=len(job.shard),
                 loss=metrics.pop("loss"),
                 grad_norm=meter.mean,
-                seconds=seconds,
+                seconds=seconds * job.slowdown,
                 metrics=metrics,
             )
         except ahp.MessageError as error:
             upload = error
-        total = time.perf_counter() - arrival
+        total = (time.thread_time() - arrival) * job.slowdown
         local = {name: state[name].cpu().numpy().copy() for name in own}
-        return Outcome(job.client_id, upload, Memory(client.to_bytes(), local), total)
+        return Outcome(upload, Memory(client.to_bytes(), local), total)
 
 
 _node: list[Node] = []

@@ -18,6 +18,10 @@ BUILT_IN = {
     "paper-pruning": "paper_pruning:PaperPruning",
     "guard": "guard:Guard",
     "run-log": "run_log:RunLog",
+    "fixed-pruning": "paper_pruning:FixedPruning",
+    "stragglers": "adaprunefl.plugin:Stragglers",
+    "fedlp": "fedlp:FedLP",
+    "fedlth": "fedlth:FedLTH",
     "stc": "stc:SparseTernaryCompression",
     "lotteryfl": "lotteryfl:LotteryFL",
 }
@@ -37,7 +41,13 @@ METHODS = {
         {"codec": True, "guard": True, "rho_max": 0.1, "importance": "group"},
     ),
     "fedahp-paper": Method(("paper-prefix", "paper-pruning")),
+    "fedahp-s": Method(("paper-pruning",)),
+    "fedahp-u": Method(("paper-prefix",)),
+    "fedahp-fixed": Method(("paper-prefix", "fixed-pruning"), {"rho_min": 0.25, "rho_max": 0.25}),
+    "adaprunefl": Method((), {"stragglers": True}),
     "fedavg": Method(()),
+    "fedlp": Method(("fedlp",)),
+    "fedlth": Method(("fedlth",), own_coding=True),
     "stc": Method(("stc",), own_coding=True),
     "lotteryfl": Method(("lotteryfl",), own_coding=True),
 }
@@ -48,6 +58,7 @@ def plugin_names(config: Config) -> list[str]:
     switches = {
         "counter": True,
         "codec": config.codec,
+        "stragglers": config.stragglers,
         "guard": config.guard,
         "run-log": config.log,
     }

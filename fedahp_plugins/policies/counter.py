@@ -55,10 +55,15 @@ class CounterAggregation:
         total = sum(receipt.num_examples for receipt in aggregation.receipts)
         means = {s.name: _Mean(s) for s in run.layout.with_role("trained", "buffer", "exact")}
         changed = set()
+        # A narrower layer sums fewer inputs, so a sub-model's statistics would not fit the whole.
+        narrowed = {str(receipt.client_id) for receipt in aggregation.receipts if receipt.kept}
+        ignored_buffers = narrowed if len(narrowed) < len(aggregation.receipts) else set()
         for update in aggregation.updates():
             share = update.num_examples / total
             for name, delta in update.deltas.items():
                 means[name].add(update.layout[name], delta, update.masks.get(name), share)
+            if str(update.client_id) in ignored_buffers:
+                continue
             for name, value in update.buffers.items():
                 sent = update.layout[name]
                 before = run.layout[name].move(old[name], sent)

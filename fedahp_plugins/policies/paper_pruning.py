@@ -32,10 +32,23 @@ class PaperPruning:
         calm = before != 0 and (now - before) / abs(before) < config.r_stab  # eq. 12
         state["calm"] = state.get("calm", 0) + 1 if calm else 0
         if state["calm"] >= config.patience and not run.progress.hold_pruning:
-            ratio = config.rho_total / 2 * math.exp(-state.get("prunes", 0))  # eqs. 13 and 14
+            ratio = self._ratio(config.rho_total, state.get("prunes", 0))
             # Left alone, eq. 16's floor would take a channel from every layer at every trigger.
             widths = {name: len(kept) for name, kept in run.kept.items()}
             run.narrow(
                 {n: int(w * (1 - ratio) + 1e-9) for n, w in widths.items() if w * ratio >= 1}
             )
             state.update(calm=0, prunes=state.get("prunes", 0) + 1)
+
+    def _ratio(self, rho_total: float, prunes: int) -> float:
+        """Eq. 13. The sum stays under 0.8 of rho_total, so eq. 14 holds by itself."""
+        return rho_total / 2 * math.exp(-prunes)
+
+
+class FixedPruning(PaperPruning):
+    """For the ablation: the same trigger, and rho_total spent in four equal prunes."""
+
+    name = "fixed-pruning"
+
+    def _ratio(self, rho_total: float, prunes: int) -> float:
+        return rho_total / 4 if prunes < 4 else 0.0

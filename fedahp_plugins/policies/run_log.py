@@ -23,6 +23,7 @@ class RunLog:
             run,
             "start",
             format=LOG_FORMAT,
+            round=run.round,
             config=run.config.model_dump(),
             parameters=report.parameters,
             flops=report.flops,
@@ -44,8 +45,10 @@ def _append(run: Run, record: str, **fields: Any) -> None:
     line = json.dumps(_finite({"record": record, **fields}), default=repr)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as log:
-            log.write(line + "\n")
+        with path.open("a+b") as log:
+            log.seek(max(log.tell() - 1, 0))
+            cut_short = log.read(1) not in (b"", b"\n")  # by a kill, in the middle of a line
+            log.write(b"\n" * cut_short + line.encode() + b"\n")
     except OSError as error:
         raise UsageError(
             f"Cannot write the run log {path}: {error.strerror}. Point the option log elsewhere."

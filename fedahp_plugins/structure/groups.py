@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch_pruning as tp
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch_pruning.dependency.index_mapping import update_reshape_index_mapping
 
 from fedahp_plugins.structure.inputs import run, tensors_in
 from fedahp_plugins.structure.resize import is_depthwise, is_transposed_linear
@@ -102,32 +104,48 @@ def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, 
         marked = tree_map_only(Tensor, lambda x: sources.get(id(x), lambda x: x)(x), inputs)
         return [output * 1 for output in run(model, marked) if output.requires_grad]
 
-    with torch.enable_grad():
-        graph = tp.DependencyGraph().build_dependency(
+    graph = tp.DependencyGraph()
+    with torch.enable_grad(), suppress(ZeroDivisionError):  # its last step: see _skip_shuffles
+        graph.build_dependency(
             nn.ModuleList([model, *sources.values()]),
             inputs,
             forward_fn=forward,
             customized_pruners={kind: _TransposedLinearPruner() for kind in transposed},
             verbose=False,
         )
+    _skip_shuffles(graph)
     names = {module: name for name, module in model.named_modules()}
-    order = {module: position for position, module in enumerate(names)}
     keys = {id(t): key for key, t in reversed(model.state_dict(keep_vars=True).items())}
-    graph.module2node = dict(
-        sorted(graph.module2node.items(), key=lambda item: order.get(item[0], len(order)))
-    )
-    groups, whole = [], {}
+    groups, whole, taken = [], {}, set()
     roots = (nn.modules.conv._ConvNd, nn.Linear, nn.LSTM, *transposed)
-    for found in graph.get_all_groups(root_module_types=roots):
-        name, size = names[found[0].dep.target.module], len(found[0].idxs)
+    for root, name in names.items():
+        if not isinstance(root, roots) or root in taken or root not in graph.module2node:
+            continue
+        pruner = graph.get_pruner_of_module(root)
+        size = pruner.get_out_channels(root)
         try:
-            members = tuple(m for item in found.items for m in _members(graph, item, keys))
+            items = graph.get_pruning_group(root, pruner.prune_out_channels, range(size)).items
+            outward = [i for i in items if graph.is_out_channel_pruning_fn(i.dep.handler)]
+            taken.update(item.dep.target.module for item in outward)
+            members = tuple(member for item in items for member in _members(graph, item, keys))
         except _Unsupported as reason:
             whole[name] = str(reason)
-            continue
-        parts = math.lcm(*(_parts(item.dep.target.module) for item in found.items))
-        groups.append(Group(name, size, members).split(parts if size % parts == 0 else 1))
+        except Exception:  # torch-pruning trips over reshapes such as a channel shuffle
+            whole[name] = "its channels are reshaped in a way that we cannot follow"
+        else:
+            parts = math.lcm(*(_parts(item.dep.target.module) for item in items))
+            groups.append(Group(name, size, members).split(parts if size % parts == 0 else 1))
     return groups, whole
+
+
+def _skip_shuffles(graph: Any) -> None:
+    """torch-pruning divides by zero at a channel shuffle. The probe will refuse groups there."""
+    for node in graph.module2node.values():
+        if node.type == tp.ops.OPTYPE.RESHAPE:
+            try:
+                update_reshape_index_mapping(graph, node)
+            except ZeroDivisionError:
+                node.type = tp.ops.OPTYPE.ELEMENTWISE
 
 
 def _parts(module: Any) -> int:

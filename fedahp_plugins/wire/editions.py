@@ -17,6 +17,7 @@ from fedahp_plugins.wire.entropy import Reader, Writer
 from fedahp_plugins.wire.tensors import (
     Quantised,
     narrow,
+    reach,
     read_exact,
     read_palette,
     read_quantised,
@@ -59,9 +60,10 @@ class Edition:
 
 def regrid(offset: Quantised, step: float) -> Tensor:
     """The integers that come nearest to `offset` on another step."""
-    if offset.step == step or not step:
+    ratio = offset.step / step if step else 1.0
+    if reach(offset.integers) * abs(ratio - 1) < 0.5:
         return offset.integers
-    return narrow(offset.integers.double().mul_(offset.step / step).round_().clamp_(-1e9, 1e9))
+    return narrow(offset.integers.float().mul_(min(ratio, 1e9)).round_().clamp_(-1e9, 1e9))
 
 
 _ABSENT, _SAME, _VALUES, _GRID = range(4)

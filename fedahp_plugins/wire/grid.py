@@ -10,12 +10,10 @@ from torch import Tensor
 
 from fedahp_plugins.structure.layout import Layout, Tensors
 from fedahp_plugins.wire.editions import regrid
-from fedahp_plugins.wire.tensors import Quantised, narrow, round_step, typical_size
+from fedahp_plugins.wire.tensors import Quantised, narrow, reach, round_step, typical_size
 
 #: A weight moves on the grid only when it is this many steps off: else noise would flip it often.
 _HYSTERESIS = 0.6
-#: A new step costs a correction for many weights, so it waits until the old one is this far off.
-_STEP_SLACK = 1.5
 #: Steps for starting weights, as multiples of their RMS.
 _RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
 _LARGE_TENSOR, _TINY_TENSOR = 16_000, 64
@@ -62,14 +60,14 @@ def _looks_random(weight: Tensor) -> bool:
 
 
 def offset_on_grid(change: Tensor, old: Quantised, relative_step: float) -> Quantised:
-    """A tensor's change from its origin in whole steps, as close to `old` as is good enough."""
+    """A tensor's change from its origin in whole steps, as close to `old` as is good enough.
+
+    The step grows with the change, so what merely goes on in the same direction costs nothing.
+    """
     size = typical_size(change)
     if not size:
         return Quantised(old.step, torch.zeros_like(old.integers))
-    low, high = torch.aminmax(change)
-    step = round_step(max(relative_step * size, 1e-8 * max(-float(low), float(high)), 1e-37))
-    if step / _STEP_SLACK < old.step < step * _STEP_SLACK:
-        step = old.step
+    step = round_step(max(relative_step * size, 1e-8 * reach(change), 1e-37))
     guess, exact = regrid(old, step), change / step
     far = (exact - guess).abs_() > _HYSTERESIS
     return Quantised(step, narrow(torch.where(far, exact.round_(), guess)))

@@ -63,9 +63,16 @@ def _taps_first(tensor: Tensor) -> Tensor:
 
 def narrow(integers: Tensor) -> Tensor:
     """Whole numbers in a small type that also holds the difference of any two."""
-    low, high = torch.aminmax(integers) if integers.numel() else (0, 0)
-    reach = max(-int(low), int(high))
-    return integers.to(torch.int8 if reach < 64 else torch.int16 if reach < 16384 else torch.int32)
+    largest = reach(integers)
+    return integers.to(
+        torch.int8 if largest < 64 else torch.int16 if largest < 16384 else torch.int32
+    )
+
+
+def reach(tensor: Tensor) -> float:
+    """The largest absolute value, in one pass; NaN if there is one."""
+    low, high = torch.aminmax(tensor) if tensor.numel() else (0, 0)
+    return max(-float(low), float(high))
 
 
 def write_exact(writer: Writer, tensor: Tensor, compress: bool = True) -> None:

@@ -14,6 +14,7 @@ from fedahp_plugins.values import Update
 from fedahp_plugins.wire.entropy import Reader, Writer
 from fedahp_plugins.wire.rotated import Rotations, read_rotated, write_rotated
 from fedahp_plugins.wire.tensors import (
+    reach,
     read_exact,
     read_quantised,
     round_buffer,
@@ -88,13 +89,10 @@ def _read_delta(reader: Reader, slot: Slot, mask: Tensor | None, rotations: Rota
 
 
 def _usable(slot: Slot, tensor: Tensor) -> Tensor:
-    if slot.role != "exact" and slot.size:
-        low, high = torch.aminmax(tensor)
-        # The bound leaves room for squares, so that no later sum overflows.
-        limit = min(torch.finfo(slot.dtype).max, 1e18)
-        if not -limit <= low <= high <= limit:
-            raise MessageError(
-                f"The update of '{slot.name}' holds NaN, infinity or absurd values, so this "
-                "client's training diverged. Lower its learning rate, or check its data."
-            )
+    # The bound leaves room for squares, so that no later sum overflows.
+    if slot.role != "exact" and not reach(tensor) <= min(torch.finfo(slot.dtype).max, 1e18):
+        raise MessageError(
+            f"The update of '{slot.name}' holds NaN, infinity or absurd values, so this "
+            "client's training diverged. Lower its learning rate, or check its data."
+        )
     return tensor

@@ -71,3 +71,33 @@ def test_lotteryfl_drops_a_fifth_resets_the_rest_and_stops_at_half():
     assert [start.count(0) for start in starts] == [0, 0, 2, 3, 4, 5, 5]
     assert starts[6][5:] == [w + 0.5 for w in initial[5:]]
     assert server.model.weight[0, :2].tolist() == [2, 3]  # as when last kept
+
+
+def test_fedlp_averages_the_layers_that_came_and_keeps_the_others():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)))
+
+    def train(client, local):
+        for parameter in local.parameters():
+            parameter.data += 1 + 2 * client
+        return 1, None
+
+    run = support.federation(model, method="fedlp")
+    report = run.round([0, 1], train)
+    changes = [
+        (a.weight - b.weight).mean().round().item() for a, b in zip(run.model, model, strict=True)
+    ]
+    assert set(changes) == {0, 1, 2, 3}
+    assert 0.35 < report.bytes_up / (report.bytes_float32 / 2) < 0.65
+
+
+def test_fedlth_prunes_and_rewinds_then_removes_channels():
+    model = support.mlp(100)
+    run = support.federation(model, method="fedlth", lth_every=2, rho_total=0.36)
+    reports = [run.round([0, 1], support.train) for _ in range(4)]
+    weight = run.model[0].weight
+    assert weight.count_nonzero() == 512  # 800 less a fifth, twice
+    assert torch.equal(weight[weight != 0], model[0].weight[weight != 0])
+    reports += [run.round([0, 1], support.train) for _ in range(4)]
+    assert reports[4].bytes_up < 0.72 * reports[0].bytes_up
+    assert run.model[0].out_features == 80
+    assert support.accuracy(run.model) > 0.8

@@ -18,17 +18,18 @@ from tests import support
 from tests.structure.zoo import ZOO, TextLSTM, tokens
 
 
-def train_prune_reload(model, inputs, ratio=0.3, **options):
+def train_prune_reload(model, inputs, ratio=0.3, rate=1e-4, **options):
     """Gives the federation, and the reasons for which layers were left whole."""
     losses = []
 
     def train(client, local):
-        torch.manual_seed(0)
-        optimizer = torch.optim.SGD([p for p in local.parameters() if p.requires_grad], 1e-4)
+        optimizer = torch.optim.SGD([p for p in local.parameters() if p.requires_grad], rate)
         for _ in range(2):
+            torch.manual_seed(0)  # the same dropout each time, so that losses compare
             optimizer.zero_grad()
             loss = sum((out - 1).square().mean() for out in outputs_of(local, inputs))
             loss.backward()
+            nn.utils.clip_grad_norm_(local.parameters(), 1)
             optimizer.step()
             losses.append(loss.item())
         return 4, losses[-1]
@@ -38,7 +39,7 @@ def train_prune_reload(model, inputs, ratio=0.3, **options):
     run.prune(ratio)
     events = run.round([0], train).events
     run.round([0], train)
-    assert losses[-1] < losses[2]
+    assert losses[4] < losses[2]  # as received in rounds 3 and 2
     fresh = copy.deepcopy(model)
     ahp.load_state_dict(fresh, run.finish().state_dict())
     expected = outputs_of(run.model.eval(), inputs)
@@ -50,7 +51,8 @@ def train_prune_reload(model, inputs, ratio=0.3, **options):
 @pytest.mark.parametrize("name", ZOO)
 def test_the_models_that_users_bring(name):
     model, inputs = ZOO[name]()
-    run, _ = train_prune_reload(model, inputs, prune_frozen="lora" in name)
+    options = {"prune_frozen": True, "rate": 0.1} if "lora" in name else {}
+    run, _ = train_prune_reload(model, inputs, **options)
     assert run.server.run.flops.total < 0.9 * count_flops(model, inputs).total
 
 

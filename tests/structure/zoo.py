@@ -80,7 +80,14 @@ def gpt2():
     import transformers
 
     config = transformers.GPT2Config(
-        vocab_size=100, n_positions=32, n_embd=64, n_layer=2, n_head=4, use_cache=False
+        vocab_size=100,
+        n_positions=32,
+        n_embd=64,
+        n_layer=2,
+        n_head=4,
+        use_cache=False,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     return transformers.GPT2LMHeadModel(config), {"input_ids": tokens()}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from fedahp_plugins.options import Options
@@ -23,3 +23,9 @@ def add_flags(parser: ArgumentParser, options: type[Options], title: str, *skip:
 
 def given(arguments: Namespace, options: type[Options]) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in options.model_fields}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"should be a whole number from 1 up, not '{text}'")
+    return int(text)

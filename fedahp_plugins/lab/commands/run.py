@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from fedahp_plugins import Config, ConfigError
-from fedahp_plugins.lab.commands.flags import add_flags, given
+from fedahp_plugins.lab.commands.flags import add_flags, given, positive
 from fedahp_plugins.lab.display import console, print_summaries, progress
 from fedahp_plugins.lab.experiment import WORKLOADS, Experiment, workload
 from fedahp_plugins.lab.simulation import simulate
@@ -17,19 +17,17 @@ from fedahp_plugins.lab.task import Task
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("workload", nargs="?", default="fashion", help=", ".join(WORKLOADS))
     parser.add_argument("--out", type=Path, help="a new folder for the log and the model")
-    parser.add_argument("--cores", type=int, help="default: all")
+    parser.add_argument("--cores", type=positive, help="default: all")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--prune-at", default="", metavar="ROUND:RATIO,...", help="force prunes")
     add_flags(parser, Experiment, "changes to the workload")
-    add_flags(parser, Config, "the method (docs/options.md)", "num_rounds", "bounds")
+    add_flags(parser, Config, "the method (docs/options.md)", "num_rounds", "bounds", "checkpoint")
 
 
 def main(arguments: Namespace) -> None:
     experiment = workload(arguments.workload, **given(arguments, Experiment))
     config = Config(**given(arguments, Config))
     prune_at = _forced_prunes(arguments.prune_at, experiment.rounds)
-    if arguments.cores is not None and arguments.cores < 1:
-        raise ConfigError(f"--cores cannot be {arguments.cores}. Give 1 or more.")
     out = _unused_folder(arguments.out, f"{arguments.workload}-{config.method}")
     task = Task(experiment, config.seed, arguments.device)
     with progress(config.method, experiment.rounds) as show:

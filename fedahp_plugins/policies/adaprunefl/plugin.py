@@ -1,0 +1,134 @@
+"""Choose a deadline, and for each client that would miss it, the first channels of each layer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from fedahp_plugins import Broadcast, Run, hookimpl
+from fedahp_plugins.policies.adaprunefl.solver import Floats, Shares
+from fedahp_plugins.policies.adaprunefl.timing import MEMORY, Reply, Speed, fit_speed, host_delay
+from fedahp_plugins.structure.channels import MIN_WIDTH, Kept
+from fedahp_plugins.values import State
+
+#: A sub-model must save this share of a client's time, and this many seconds: less is jitter.
+_WORTH_SHARE, _WORTH_SECONDS = 0.2, 0.05
+#: A client that we have not seen is taken to be slower than this share of those we have.
+_UNSEEN_QUANTILE = 0.75
+#: Widths go in so many steps, so that clients share downloads and seldom change shape.
+_WIDTH_STEPS = 8
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """The current model's tensors: each one's share of the original FLOPs, and of a message."""
+
+    shares: Shares
+    flops: Floats
+    sizes: Floats
+
+
+class Stragglers:
+    name = "stragglers"
+
+    @hookimpl
+    def on_start(self, run: Run, state: State) -> None:
+        state.setdefault("flops", run.flops.total or 1)
+
+    @hookimpl
+    def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
+        if broadcast.purpose != "train" or not state.get("replies"):
+            return
+        if state.get("planned") != run.round:
+            state.update(planned=run.round, ratios=_plan(run, state))
+        broadcast.kept = _sub_model(run, state["ratios"].get(str(broadcast.client_id)))
+
+    @hookimpl(tryfirst=True)  # before a prune changes what the receipts refer to
+    def on_round_end(self, run: Run, state: State) -> None:
+        narrowed = {str(r.client_id): r.kept for r in run.receipts if r.kept}
+        costs = _costs(run, state) if narrowed else None
+        whole_sizes = []
+        for receipt in run.receipts:
+            flops, size = (run.flops.total or 1) / state["flops"], 1.0
+            if costs and receipt.kept:
+                ratios = [len(receipt.kept.get(name, k)) / len(k) for name, k in run.kept.items()]
+                left = costs.shares.left(np.array(ratios))
+                flops, size = float(costs.flops @ left), float(costs.sizes @ left)
+            # The server saw the whole time, so a client cannot claim to have trained for longer.
+            train = min(receipt.train_seconds, receipt.total_seconds)
+            moved = receipt.bytes_down + receipt.bytes_up
+            reply = Reply(flops, receipt.num_examples, train, receipt.total_seconds - train, moved)
+            history = state.setdefault("replies", {}).setdefault(str(receipt.client_id), [])
+            history[:] = [*history[1 - MEMORY :], list(reply)]
+            whole_sizes.append(moved / size)
+        if whole_sizes:
+            state["bytes"] = median(whole_sizes)
+        if narrowed:
+            widths = {c: {name: len(k) for name, k in kept.items()} for c, kept in narrowed.items()}
+            message = f"{len(narrowed)} of {len(run.receipts)} clients trained a sub-model"
+            run.say("sub-models", message, deadline=state["deadline"], widths=widths)
+
+
+def _plan(run: Run, state: State) -> dict[str, list[float]]:
+    """Keep ratios for those of the cohort that need them."""
+    histories = {c: [Reply(*reply) for reply in replies] for c, replies in state["replies"].items()}
+    delay = host_delay(histories.values())
+    speeds = {client: fit_speed(replies, delay) for client, replies in histories.items()}
+    flops = (run.flops.total or 1) / state["flops"]
+
+    def whole_time(speed: Speed) -> float:
+        return speed.seconds(flops, state["bytes"])
+
+    fleet = sorted(speeds.values(), key=whole_time)
+    unseen = fleet[int(_UNSEEN_QUANTILE * (len(fleet) - 1))]
+    cohort = {str(client): speeds.get(str(client), unseen) for client in run.cohort}
+    # Someone must train the whole model, or its last channels and its statistics go stale.
+    quickest = min(map(whole_time, cohort.values()))
+    deadline = run.config.deadline or max(whole_time(fleet[(len(fleet) - 1) // 2]), quickest)
+    state["deadline"] = deadline
+    late = {c: speed for c, speed in cohort.items() if _worth(whole_time(speed), deadline)}
+    if late and not run.channels.groups:
+        run.say("no-sub-models", "slow clients get the whole model: no layer can shrink", once=True)
+    if not (late and run.channels.groups):
+        return {}
+    costs, plans = _costs(run, state), {}
+    for client, speed in late.items():
+        seconds = speed.compute * costs.flops + speed.per_byte * state["bytes"] * costs.sizes
+        ratios = costs.shares.solve(seconds, deadline - speed.fixed, run.config.min_keep)
+        if _worth(whole_time(speed), speed.fixed + seconds @ costs.shares.left(ratios)):
+            plans[client] = ratios.tolist()
+    return plans
+
+
+def _worth(before: float, after: float) -> bool:
+    return before - after > max(_WORTH_SHARE * before, _WORTH_SECONDS)
+
+
+def _costs(run: Run, state: State) -> _Costs:
+    slots = run.layout.with_role("trained", "frozen")
+    row_of = {slot.name: row for row, slot in enumerate(slots)}
+    spans = np.zeros((2, len(slots), len(run.kept)))
+    for column, (name, alive) in enumerate(run.kept.items()):
+        for member in run.channels.groups[name].members:
+            if member.key in row_of:
+                present = np.isin(member.channels, alive).sum()
+                length = run.layout[member.key].shape[member.dim]
+                spans[min(member.dim, 1), row_of[member.key], column] += present / length
+    owners = [slot.name.rpartition(".")[0] if len(slot.shape) > 1 else None for slot in slots]
+    flops = np.array([run.flops.by_module.get(o, 0) / owners.count(o) if o else 0 for o in owners])
+    flops = flops / (flops.sum() or 1) * (run.flops.total or 1) / state["flops"]
+    sizes = np.array([slot.size * (slot.role == "trained") for slot in slots], dtype=float)
+    return _Costs(Shares(spans), flops, sizes / sizes.sum())
+
+
+def _sub_model(run: Run, ratios: list[float] | None) -> Kept:
+    kept = {}
+    for (name, alive), ratio in zip(run.kept.items(), ratios, strict=True) if ratios else ():
+        share = max(round(ratio * _WIDTH_STEPS) / _WIDTH_STEPS, run.config.min_keep)
+        width = max(math.ceil(share * len(alive)), MIN_WIDTH)
+        if width < len(alive):
+            kept[name] = alive[:width]
+    return kept

@@ -1,0 +1,64 @@
+"""What each client's recent replies say of its compute speed and bandwidth."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+#: Each older reply counts this much less, so that a device that changes is soon followed.
+_DECAY = 0.5
+#: Until a client has trained at two sizes, this part of its time is taken not to depend on FLOPs.
+_FIXED_SHARE, _PRIOR_WEIGHT = 0.15, 0.02
+MEMORY = 6
+
+
+class Reply(NamedTuple):
+    flops: float  # as a share of the unpruned model's
+    num_examples: int
+    train_seconds: float
+    other_seconds: float
+    num_bytes: int
+
+
+class Speed(NamedTuple):
+    """A reply takes `fixed + compute * flops + per_byte * bytes` seconds."""
+
+    fixed: float
+    compute: float
+    per_byte: float
+
+    def seconds(self, flops: float, num_bytes: float) -> float:
+        return self.fixed + self.compute * flops + self.per_byte * num_bytes
+
+
+def host_delay(histories: Iterable[Sequence[Reply]]) -> float:
+    """The time that every exchange takes, whatever its size. No one client can move it far."""
+    return median(map(_intercept, histories))
+
+
+def _intercept(replies: Sequence[Reply]) -> float:
+    """A client's time for no bytes; if its messages were all alike, the most that it can be."""
+    quickest = min(reply.other_seconds for reply in replies)
+    small, large = (pick(replies, key=lambda reply: reply.num_bytes) for pick in (min, max))
+    if large.num_bytes < 1.5 * small.num_bytes:
+        return quickest
+    slope = (large.other_seconds - small.other_seconds) / (large.num_bytes - small.num_bytes)
+    return min(max(small.other_seconds - slope * small.num_bytes, 0), quickest)
+
+
+def fit_speed(replies: Sequence[Reply], delay: float) -> Speed:
+    flops, examples, train, other, sizes = np.array(replies, dtype=float).T
+    weights = _DECAY ** np.arange(len(replies))[::-1]
+    train = np.maximum(train, 1e-9) * examples[-1] / examples
+    # The paper's k and b: the split of the time that explains the replies best, up to scale.
+    shares = np.linspace(0, 1, 21)
+    logs = np.log(train / (shares[:, None] + (1 - shares[:, None]) * np.maximum(flops, 1e-6)))
+    scales = logs @ weights / weights.sum()
+    misfit = np.square(logs - scales[:, None]) @ weights
+    best = np.argmin(misfit + _PRIOR_WEIGHT * np.square(shares - _FIXED_SHARE))
+    whole, share = float(np.exp(scales[best])), float(shares[best])
+    per_byte = float(np.maximum(other - delay, 0) @ weights / (sizes @ weights))
+    return Speed(min(delay, float(other.min())) + whole * share, whole * (1 - share), per_byte)
