@@ -27,7 +27,7 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         self._job = job
         has_test = trainer is not None and type(trainer).test is not ClientTrainer.test
         #: What tests on each client's data: the user's trainer, or FedML's if nothing else would.
-        self._tester = trainer if has_test else None if aggregator else self.model_trainer
+        self._tester: Any = trainer if has_test else None if aggregator else self.model_trainer
         self._trainer = trainer or self.model_trainer
         self._trainer.model = job.model
         self._weights = Weights(self._trainer)
