@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# What also runs beside FedML, on numpy 1.26. The model zoo needs libraries that FedML does not.
+CORE_TESTS := tests/core tests/policies tests/wire tests/structure --deselect \
+	tests/structure/test_models.py::test_the_models_that_users_bring
 
-.PHONY: demo test lint
+.PHONY: demo test test-main lint
 
 demo: .venv/.lab
 	$(BIN)/fedahp demo
 
-test: lint
-	$(BIN)/pytest
+# The two environments are built and tested side by side.
+test:
+	$(MAKE) --jobs=2 --output-sync test-main test-fedml
+
+test-main: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/fedml
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,5 +27,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.lab
-	$(BIN)/pip install --quiet --editable '.[lab,dev]'
+	$(BIN)/pip install --quiet --editable '.[lab,dev,flower]' 'flwr[simulation]'
 	touch $@
+
+include tests/fedml/fedml.mk

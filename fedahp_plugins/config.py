@@ -53,7 +53,7 @@ class Config(Options):
     lottery_accuracy: float = Field(default=0.5, ge=0, le=1)
 
     def __init__(self, **options: Any) -> None:
-        method = as_word(options.get("method", "fedahp"))
+        method = as_word(options.get("method", "fedahp") or "")
         if method not in METHODS:
             raise ConfigError(f"There is no method '{method}'. {nearest(method, METHODS)}")
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}

@@ -13,9 +13,9 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
-from fedahp_plugins.wire.entropy import Reader, Writer, damaged
+from fedahp_plugins.wire.entropy import Reader, Sparse, Writer, damaged
 from fedahp_plugins.wire.tensors import (
     read_exact,
     read_step,
@@ -140,7 +140,8 @@ def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotat
     write_step(writer, round_step(unit * float(norms.square().sum()) / overlap if overlap else 0))
     writer.choice(fine, 2)
     writer.integers(np.diff(levels.int().cpu().numpy(), prepend=0))
-    writer.integers(integers.to(torch.int8 if step > 0.01 else torch.int32).cpu().numpy().ravel())
+    small = torch.int8 if step > 0.01 else torch.int32
+    writer.sparse(Sparse.of(integers.to(small).cpu().numpy().ravel()))
 
 
 def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
@@ -154,8 +155,16 @@ def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
     levels = torch.from_numpy(np.cumsum(reader.integers(count), dtype=np.int64))
     if levels.min() < 0:
         raise damaged("a block's scale is out of range")
-    integers = torch.from_numpy(reader.integers(count * len(rotation))).view(count, -1).float()
-    vector = (integers @ rotation).mul_(gain * _scales(levels, fine)[:, None]).view(-1)[:length]
+    integers = reader.sparse(count * len(rotation))
+    blocks, rows = map(torch.from_numpy, np.divmod(integers.positions, len(rotation)))
+    # Rotating back is a weighted sum of a few rows for each block: far less work than a product.
+    vector = embedding_bag(
+        rows,
+        rotation,
+        torch.searchsorted(blocks, torch.arange(count)),
+        mode="sum",
+        per_sample_weights=(gain * _scales(levels, fine))[blocks] * torch.from_numpy(integers.values),
+    ).view(-1)[:length]
     vector[places] = outliers.float()
     return vector
 
