@@ -20,7 +20,6 @@ from fedahp_plugins.wire.messages import ORIGINS_ONLY
 
 _MAX_VERSIONS = 64
 _MIN_HISTORY_BYTES = 1 << 26
-_MAX_CACHED_PARCELS = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class Downloads:
         self._shared = shared
         self.holdings: dict[str, Holding] = {}
         self._answered_before: set[str] = set()
+        self._budget = max(_MIN_HISTORY_BYTES, 2 * entries(shared.whole))
         self._history: dict[int, _Past] = {}
         self._parcels: dict[tuple[Holding | None, Holding, bool], Parcel] = {}
 
@@ -93,7 +93,7 @@ class Downloads:
             self._remember()
         key = held, target, send_weights
         if key not in self._parcels:
-            if len(self._parcels) >= _MAX_CACHED_PARCELS:
+            while sum(len(parcel.body) for parcel in self._parcels.values()) > self._budget:
                 del self._parcels[next(iter(self._parcels))]
             self._parcels[key] = self._build(*key)
         return self._parcels[key]
@@ -134,9 +134,8 @@ class Downloads:
         offsets = write_edition(grid, Edition(edition.layout, edition.origins), hurry=True)
         self._history[number] = _Past(edition.layout, offsets, edition.without_trained().values)
         self._parcels.clear()
-        budget = max(_MIN_HISTORY_BYTES, 2 * entries(edition.layout))
         while len(self._history) > 1 and (
             len(self._history) > _MAX_VERSIONS
-            or sum(past.size() for past in self._history.values()) > budget
+            or sum(past.size() for past in self._history.values()) > self._budget
         ):
             del self._history[next(iter(self._history))]

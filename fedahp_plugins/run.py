@@ -102,6 +102,11 @@ class Run:
         return self._shared.version.weights
 
     @property
+    def published(self) -> Tensors:
+        """The weights as clients get them: with the codec, rounded."""
+        return self._shared.version.edition.weights
+
+    @property
     def layout(self) -> Layout:
         return self._shared.layout
 
@@ -148,7 +153,7 @@ class Run:
                 importance = self.channels.importance(
                     self.channels.groups[name],
                     self.layout,
-                    self._shared.version.edition.weights,
+                    self.published,
                     whole_group=self.config.importance == "group",
                 )
                 best = np.argsort(-importance[alive], kind="stable")[:width]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from statistics import fmean
+import math
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedahp_plugins.values import State
 _TOLERANCE = 0.001
 #: A collapse loses this share of all that was gained, and at least the second share of the score.
 _COLLAPSE_OF_GAIN, _COLLAPSE_OF_SCORE = 0.5, 0.1
-_MAX_CAUTION = 16
+_COLLAPSE_WINDOW, _MAX_CAUTION = 5, 16
 #: Learning curves run from nearly logarithmic to ones that level off at once.
 _POWERS = (0.1, 0.5, 1.0, 2.0, 4.0)
 
@@ -61,13 +62,16 @@ class Guard:
             run.progress.hold_pruning = None
 
     def _watch_for_collapse(self, run: Run, state: State) -> None:
-        first, score = run.scores[0][1], run.scores[-1][1]
-        best = state["best"] = max(state.get("best", score), score)
-        progress = run.progress
-        if score == best:
+        *earlier, score = (score for _, score in run.scores[-_COLLAPSE_WINDOW - 1 :])
+        if len(earlier) < _COLLAPSE_WINDOW:  # the first rounds swing widely under any method
+            return
+        # The best level that was held for a while: one lucky round would make the next a fall.
+        level = state["level"] = max(state.get("level", -math.inf), median(earlier))
+        progress, gain = run.progress, level - run.scores[0][1]
+        if score >= level:
             progress.caution = max(progress.caution / 2, 1.0)
-        elif progress.caution < _MAX_CAUTION and best - score > max(
-            _COLLAPSE_OF_GAIN * (best - first), _COLLAPSE_OF_SCORE * abs(best)
+        elif progress.caution < _MAX_CAUTION and level - score > max(
+            _COLLAPSE_OF_GAIN * gain, _COLLAPSE_OF_SCORE * abs(level)
         ):
             progress.caution *= 2
             run.say("collapse", "the score collapsed, so messages are fuller until it recovers")

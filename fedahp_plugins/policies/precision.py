@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
+from fedahp_plugins.values import State
 
 #: An upload's noise, as a multiple of its own energy, for each client that it is averaged with.
 _NOISE_PER_CLIENT = 0.4
 _MAX_NOISE = 24
 #: A download step, as a multiple of the RMS of all that the tensor has learned so far.
 _GRID_STEP = 1.8
+_MAX_LAG, _LAG_GAIN, _MIN_FACTOR = 0.15, 0.25, 0.1
 #: Tensors below this size get more bits for each entry: they cost little and each entry counts.
 _LARGE_TENSOR = 16_000
 #: A model below this size is cheap beside a message's header, and has no weights to spare.
@@ -30,10 +34,32 @@ class Precision:
             update.noise[name] = settings * size**0.3
 
     @hookimpl
-    def on_aggregate(self, run: Run, aggregation: Aggregation) -> None:
-        step = _GRID_STEP * _coarseness(run)
+    def on_aggregate(self, run: Run, aggregation: Aggregation, state: State) -> None:
+        step = _GRID_STEP * _coarseness(run) * _keep_up(run, aggregation, state)
         for name, size in _relative_sizes(run.layout).items():
             aggregation.grid_steps[name] = step * size**0.5
+
+
+def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:
+    """A factor on the download step that keeps clients from lagging behind steady progress.
+
+    Where updates mostly jitter, what the grid holds back is harmless. Where they keep asking for
+    just what it holds back, as in fine-tuning or under Adam, a coarse grid slows learning.
+    """
+    asked = energy = 0.0
+    for slot in run.layout.with_role("trained"):
+        old = aggregation.previous[slot.name]
+        update = (aggregation.weights[slot.name] - old).flatten()
+        asked += float(update @ (old - run.published[slot.name]).flatten())
+        energy += float(update @ update)
+    factor: float = state.get("factor", 1.0)
+    if 0 < energy < math.inf:
+        lag = state["lag"] = (state.get("lag", 0.0) + asked / energy) / 2  # in rounds
+        excess = max(lag / (_MAX_LAG * run.config.compression**2), 0.5)
+        # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
+        factor = round(min(max(factor * min(excess, 4) ** -_LAG_GAIN, _MIN_FACTOR), 1.0), 2)
+    state["factor"] = factor
+    return factor
 
 
 def _coarseness(run: Run) -> float:

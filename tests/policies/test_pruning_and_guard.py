@@ -114,6 +114,6 @@ def test_a_collapse_makes_uploads_fuller_until_the_score_is_back():
         run, _ = follow(scores, support.federation(support.mlp(2000), rho_total=0))
         return run.round([0, 1, 2], support.train).bytes_up
 
-    calm = last_upload([0.3, 0.9, 0.9, 0.9, 0.9])
-    assert last_upload([0.3, 0.9, 0.9, 0.2, 0.2]) > 1.3 * calm
-    assert last_upload([0.3, 0.9, 0.2, 0.9, 0.9]) < 1.1 * calm
+    calm = last_upload([0.3] + [0.9] * 8)
+    assert last_upload([0.3] + [0.9] * 6 + [0.2, 0.2]) > 1.3 * calm
+    assert last_upload([0.3] + [0.9] * 5 + [0.2, 0.9, 0.9]) < 1.1 * calm
