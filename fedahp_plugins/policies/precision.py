@@ -55,7 +55,8 @@ def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:
     factor: float = state.get("factor", 1.0)
     if 0 < energy < math.inf:
         lag = state["lag"] = (state.get("lag", 0.0) + asked / energy) / 2  # in rounds
-        excess = max(lag / (_MAX_LAG * run.config.compression**2), 0.5)
+        # A job that has needed a finer grid is a sensitive one, and is allowed less lag still.
+        excess = max(lag / (_MAX_LAG * run.config.compression**2 * math.sqrt(factor)), 0.5)
         # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
         factor = round(min(max(factor * min(excess, 4) ** -_LAG_GAIN, _MIN_FACTOR), 1.0), 2)
     state["factor"] = factor
