@@ -106,7 +106,8 @@ def _add(runs: list[LoggedRun], record: dict[str, Any], path: Path) -> None:
         runs[-1].finish = record
     elif record["format"] != LOG_FORMAT:
         raise ConfigError(
-            f"{path} has log format {record['format']}, and this release reads {LOG_FORMAT}. Upgrade it."
+            f"{path} has log format {record['format']}, and this release reads {LOG_FORMAT}. "
+            "Upgrade it."
         )
     elif not (runs and record["round"]):  # else it resumes the run above
         config, summary = record["config"], path.with_name("summary.json")

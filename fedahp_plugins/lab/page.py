@@ -28,7 +28,8 @@ _COLUMNS = {
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse; display: block; overflow-x: auto }
-th, td { padding: .3rem .8rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
+th, td { padding: .3rem .8rem; border-bottom: 1px solid #ddd; text-align: right }
+td { white-space: nowrap }
 th:first-child, td:first-child { text-align: left }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(21rem, 1fr)); gap: 1rem }
 svg { width: 100%; height: auto } .swatch { font-size: 1.2em }
@@ -72,7 +73,8 @@ def render(groups: Groups) -> str:
 of the rounds. Bytes count both directions, against the whole model in float32. A round's seconds
 are its slowest client's plus the server's.</p>
 {_summary(groups)}
-<h2>Curves</h2><p>One line for each run, coloured as in the table. ▼ marks a prune, ▲ its undoing.</p>
+<h2>Curves</h2>
+<p>One line for each run, coloured as in the table. ▼ marks a prune, ▲ its undoing.</p>
 <div class="plots">{"".join(plots)}</div>
 <h2>Layer widths at the end</h2>{_widths(groups)}
 </html>

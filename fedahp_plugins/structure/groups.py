@@ -116,7 +116,8 @@ def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, 
     _skip_shuffles(graph)
     names = {module: name for name, module in model.named_modules()}
     keys = {id(t): key for key, t in reversed(model.state_dict(keep_vars=True).items())}
-    groups, whole, taken = [], {}, set()
+    groups, whole = [], {}
+    taken: set[object] = set()
     roots = (nn.modules.conv._ConvNd, nn.Linear, nn.LSTM, *transposed)
     for root, name in names.items():
         if not isinstance(root, roots) or root in taken or root not in graph.module2node:

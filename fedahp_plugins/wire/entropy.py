@@ -89,7 +89,7 @@ class Writer:
         self._blobs.append(packed if compress else data)
 
     def flags(self, flags: NDArray[np.bool_]) -> None:
-        mostly_set = 2 * np.count_nonzero(flags) > flags.size
+        mostly_set = 2 * int(np.count_nonzero(flags)) > flags.size
         self.choice(mostly_set, 2)
         self._positions(np.flatnonzero(flags != mostly_set), flags.size)
 

@@ -163,7 +163,8 @@ def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
         rotation,
         torch.searchsorted(blocks, torch.arange(count)),
         mode="sum",
-        per_sample_weights=(gain * _scales(levels, fine))[blocks] * torch.from_numpy(integers.values),
+        per_sample_weights=(gain * _scales(levels, fine))[blocks]
+        * torch.from_numpy(integers.values),
     ).view(-1)[:length]
     vector[places] = outliers.float()
     return vector

@@ -1,4 +1,4 @@
-"""The defaults against FedAvg on small jobs of other kinds: `python -m tests.benchmarks.other_jobs`.
+"""The defaults against FedAvg on jobs of other kinds: `python -m tests.benchmarks.other_jobs`.
 
 Each prints its held-out loss, averaged over the last tenth of the rounds.
 """
@@ -38,7 +38,13 @@ def language():
     text = torch.tensor(list(inspect.getsource(argparse).encode("ascii", "ignore")))
     lines = text[: len(text) // 17 * 17].view(-1, 17)
     lines = lines[torch.randperm(len(lines))]
-    return Characters(), lines[:, :-1], lines[:, 1:], cross_entropy, lambda p: torch.optim.Adam(p, 3e-3)
+    return (
+        Characters(),
+        lines[:, :-1],
+        lines[:, 1:],
+        cross_entropy,
+        lambda p: torch.optim.Adam(p, 3e-3),
+    )
 
 
 def transformer():

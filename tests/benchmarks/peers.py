@@ -28,10 +28,17 @@ def nncodec(tensors, qp):
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
     with tempfile.NamedTemporaryFile() as file, contextlib.redirect_stdout(io.StringIO()):
         stream = nnc.compress(
-            arrays, file.name, qp=int(qp), nonweight_qp=int(qp) - 16, use_dq=True, return_bitstream=True
+            arrays,
+            file.name,
+            qp=int(qp),
+            nonweight_qp=int(qp) - 16,
+            use_dq=True,
+            return_bitstream=True,
         )
         length, decoded = len(stream), nnc.decompress(stream)
-    return {name: torch.from_numpy(decoded[name]).view(t.shape) for name, t in tensors.items()}, length
+    return {
+        name: torch.from_numpy(decoded[name]).view(t.shape) for name, t in tensors.items()
+    }, length
 
 
 def eden(tensors, bits):

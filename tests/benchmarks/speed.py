@@ -18,7 +18,10 @@ from fedahp_plugins.lab import models
 MODELS = {
     "cnn": lambda: (models.paper_cnn(), torch.ones(1, 1, 28, 28)),
     "resnet18": lambda: (models.resnet18(), torch.ones(1, 3, 32, 32)),
-    "124m": lambda: (nn.Sequential(*(nn.Linear(1536, 1536) for _ in range(53))), torch.ones(1, 1536)),
+    "124m": lambda: (
+        nn.Sequential(*(nn.Linear(1536, 1536) for _ in range(53))),
+        torch.ones(1, 1536),
+    ),
 }
 
 

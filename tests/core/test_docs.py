@@ -24,7 +24,9 @@ def test_the_loop_page_and_the_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_examples(DOCS / "loop.md")
     assert names["evaluate"](names["model"]) > 0.9
-    (block,) = re.findall(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.DOTALL)
+    (block,) = re.findall(
+        r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.DOTALL
+    )
     names |= {"model": names["make_model"](), "x": names["example"][0], "client_ids": ["a"]}
     exec(block, names)
     assert names["evaluate"](names["final_model"]) > 0.9

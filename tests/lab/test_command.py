@@ -107,7 +107,8 @@ def test_a_users_model_is_checked_and_trained(tmp_path, capsys):
     (tmp_path / "own_net.py").write_text(
         "from torch import nn\n"
         "def net(num_classes=10):\n"
-        "    return nn.Sequential(nn.Flatten(), nn.Linear(256, 40), nn.ReLU(), nn.Linear(40, num_classes))\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(256, 40), nn.ReLU(),"
+        " nn.Linear(40, num_classes))\n"
     )
     assert main(["check", "own_net:net", "--input", "1,16,16"]) == 0
     said = capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The models of docs/models.md, each as (model, example inputs). Sizes are cut to keep tests quick."""
+"""The models of docs/models.md, each as (model, example inputs). Some are cut down."""
 
 import torch
 from torch import nn

@@ -45,7 +45,7 @@ def main(arguments: Namespace) -> None:
     for name, reason in run.channels.left_whole.items():
         console.print(f"{name} is left whole: {reason}", soft_wrap=True)
     lines = [
-        f"\nWith every prune that rho_total={server.config.rho_total} allows; the guard may stop sooner:",
+        f"\nPruned to rho_total={server.config.rho_total}; the guard may stop sooner:",
         f"  parameters: {before.parameters:,} -> {after.parameters:,}",
         f"  FLOPs: {before.flops:,} -> {after.flops:,}" if before.flops else "  FLOPs: unknown",
         f"  not counted: {', '.join(run.flops.uncounted) or 'nothing'}",

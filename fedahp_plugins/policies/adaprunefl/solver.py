@@ -12,7 +12,7 @@ _ITERATIONS = 8
 
 
 def solve_linear(costs: Floats, budget: float, floor: float) -> Floats:
-    """The paper's case, cost = costs . p. Then p = level / costs, clipped; all `floor` if none fits.
+    """The paper's case, cost = costs . p: p = level / costs, clipped; `floor` if nothing fits.
 
     The total is piecewise linear in the level, so we interpolate between its corners.
     """
