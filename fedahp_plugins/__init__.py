@@ -23,6 +23,7 @@ _HOMES = {
     "report": ["Event", "RoundReport"],
     "run": ["Run"],
     "server": ["Server"],
+    "structure.copies": ["copy_model"],
     "structure.layout": ["Layout"],
     "structure.resize": ["load_state_dict", "unpadding"],
     "values": ["Aggregation", "Broadcast", "ClientId", "Download", "Receipt", "Update"],
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from fedahp_plugins.report import RoundReport as RoundReport
     from fedahp_plugins.run import Run as Run
     from fedahp_plugins.server import Server as Server
+    from fedahp_plugins.structure.copies import copy_model as copy_model
     from fedahp_plugins.structure.layout import Layout as Layout
     from fedahp_plugins.structure.resize import load_state_dict as load_state_dict
     from fedahp_plugins.structure.resize import unpadding as unpadding

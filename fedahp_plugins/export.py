@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from fedahp_plugins.errors import ModelError
 from fedahp_plugins.files import PathLike, replacing
+from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.inputs import brief
 
 
@@ -27,7 +27,7 @@ def export_model(model: nn.Module, example_inputs: Any, directory: PathLike) -> 
         save_file(state, partial)
     program_path = Path(directory, "model.pt2")
     try:
-        plain = copy.deepcopy(model).cpu().eval()
+        plain = copy_model(model).cpu().eval()
         for parameter in plain.parameters():  # the archive cannot hold channels_last
             parameter.data = parameter.data.contiguous()
         program = _program(plain, example_inputs)

@@ -17,10 +17,6 @@ from fedahp_plugins.values import State
 from fedahp_plugins.wire.packing import check_packable
 
 
-def plugin_name(plugin: object) -> str:
-    return str(getattr(plugin, "name", type(plugin).__name__))
-
-
 def load_built_in(name: str) -> object:
     module, _, factory = BUILT_IN[name].partition(":")
     return getattr(import_module(f"fedahp_plugins.policies.{module}"), factory)()
@@ -42,9 +38,9 @@ def load_plugin(name: str) -> object:
         plugin = found() if isinstance(found, type) else found
     except Exception as error:
         raise PluginError(f"The plugin '{name}' failed to load: {error!r}. Mend it.") from error
-    if plugin_name(plugin) != name:
+    if (own_name := getattr(plugin, "name", name)) != name:
         raise PluginError(
-            f"The entry point '{name}' gives a plugin named '{plugin_name(plugin)}', so a client "
+            f"The entry point '{name}' gives a plugin named '{own_name}', so a client "
             f"could not find it. Set its attribute name = '{name}'."
         )
     return plugin
@@ -65,15 +61,17 @@ class Plugins:
         self._manager.add_hookspecs(hooks)
         self.states: dict[str, State] = {}
         for plugin in plugins:
-            self.add(load_plugin(plugin) if isinstance(plugin, str) else plugin)
+            if isinstance(plugin, str):
+                self.add(load_plugin(plugin), plugin)
+            else:
+                made = plugin() if isinstance(plugin, type) else plugin
+                self.add(made, getattr(made, "name", type(made).__name__))
 
     @property
     def names(self) -> list[str]:
         return [name for name, _ in self._manager.list_name_plugin()]
 
-    def add(self, plugin: object) -> None:
-        plugin = plugin() if isinstance(plugin, type) else plugin
-        name = plugin_name(plugin)
+    def add(self, plugin: object, name: str) -> None:
         try:
             self._manager.register(plugin, name)
             self._manager.check_pending()
@@ -100,7 +98,7 @@ class Plugins:
                     f"The server's method needs the plugin '{name}' on this client, which was not "
                     f"given it. Install it here, and pass Client(plugins=['{name}'])."
                 )
-            self.add(load_built_in(name))
+            self.add(load_built_in(name), name)
 
     def call(self, hook: str, **arguments: Any) -> None:
         """Call every plugin, in order."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from fedahp_plugins.errors import ModelError
 from fedahp_plugins.structure.channels import Channels, Kept
+from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.flops import FlopCount, count_flops
 from fedahp_plugins.structure.layout import Layout, Tensors
 from fedahp_plugins.structure.resize import load_state_dict
@@ -49,7 +49,7 @@ class SharedModel:
                 "The model has no shared weight that requires gradients, so there is nothing to "
                 "learn. Unfreeze some, or name fewer in local_keys."
             )
-        self.module, self.inputs = copy.deepcopy(model), inputs
+        self.module, self.inputs = copy_model(model), inputs
         self.channels = Channels(self.module, inputs, self.whole, paddable, config.prune_frozen)
         self._codec = config.codec
         self._flops: tuple[Layout, FlopCount] | None = None

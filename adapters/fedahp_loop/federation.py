@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -31,7 +30,7 @@ class Federation:
         self.server = ahp.Server(model, example_inputs, config, plugins)
         self._client_plugins = [*self.server.config.plugins, *plugins]
         self._clients: dict[str, ahp.Client] = {}
-        self._template = copy.deepcopy(model)
+        self._template = ahp.copy_model(model)
         #: Each client's own copy of the tensors that the option `local_keys` names.
         self.local_states: dict[str, dict[str, Tensor]] = {}
 
@@ -74,7 +73,7 @@ class Federation:
         if key not in self._clients:
             self._clients[key] = ahp.Client(client_id, self._client_plugins)
         shared = self._clients[key].receive(self.server.send(client_id))
-        model = copy.deepcopy(self._template).train()
+        model = ahp.copy_model(self._template).train()
         ahp.load_state_dict(model, shared | self.local_states.get(key, {}), strict=False)
         start = time.perf_counter()
         with ahp.GradientMeter() as meter:

@@ -6,13 +6,13 @@ what the whole model computes with those channels zeroed, so that is what we tes
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.inputs import brief, run
 from fedahp_plugins.structure.layout import Layout, Selection, Tensors
 from fedahp_plugins.structure.resize import is_transposed_linear, load_state_dict
@@ -25,7 +25,7 @@ class Probe:
 
     def __init__(self, model: nn.Module, inputs: Any, whole: Layout, paddable: bool) -> None:
         noise = torch.Generator().manual_seed(0)
-        self.model = copy.deepcopy(model).cpu().float().eval()
+        self.model = copy_model(model).cpu().float().eval()
         load_state_dict(self.model, _blank_state(whole), strict=False)
         self.inputs = tree_map_only(Tensor, lambda x: _varied(x.detach().cpu(), noise), inputs)
         self._layout = Layout.of(self.model)

@@ -16,15 +16,17 @@ from fedahp_plugins.wire.tensors import Quantised, narrow, reach, round_step, ty
 _HYSTERESIS = 0.6
 #: Steps for starting weights, as multiples of their RMS.
 _RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
-_LARGE_TENSOR, _TINY_TENSOR = 16_000, 64
+_LARGE_TENSOR, _ENOUGH_TO_JUDGE, _TINY_TENSOR = 16_000, 2048, 64
 
 
 def round_origins(layout: Layout, weights: Mapping[str, Tensor]) -> Tensors:
     """The weights that training starts from. Rounding a random start loses next to nothing."""
     trained = {slot.name: weights[slot.name] for slot in layout.with_role("trained")}
     rounded = {n: w for n, w in trained.items() if w.dim() > 1 and w.numel() >= _TINY_TENSOR}
-    large = [w for w in rounded.values() if w.numel() >= 2048 and w.any()]
-    untrained = bool(large) and all(_looks_random(w) for w in large)
+    telling = [weight for weight in rounded.values() if weight.any()]
+    untrained = any(w.numel() >= _ENOUGH_TO_JUDGE for w in telling) and all(
+        map(_looks_random, telling)
+    )
     return trained | {name: _round_origin(weight, untrained) for name, weight in rounded.items()}
 
 
@@ -55,8 +57,9 @@ def _looks_random(weight: Tensor) -> bool:
         direction /= direction.norm()
     rms = float(matrix.square().mean().sqrt())
     edge = rms * (math.sqrt(len(matrix)) + math.sqrt(matrix.shape[1]))
-    heavy_tailed = float(matrix.pow(4).mean()) > 3.4 * rms**4
-    return float((matrix @ direction).norm()) < 1.04 * edge and not heavy_tailed
+    chance = matrix.numel() ** -0.5  # few draws stray further
+    heavy_tailed = float(matrix.pow(4).mean()) > (3.2 + 20 * chance) * rms**4
+    return float((matrix @ direction).norm()) < (1.02 + 2 * chance) * edge and not heavy_tailed
 
 
 def offset_on_grid(change: Tensor, old: Quantised, relative_step: float) -> Quantised:

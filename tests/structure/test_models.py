@@ -168,6 +168,16 @@ def test_attention_is_left_whole_and_feed_forward_widths_shrink(batch_first):
     assert "0" in whole
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_computed_weights_are_trained_and_left_whole():
+    model = chain(nn.utils.weight_norm(nn.Linear(8, 16)), nn.Linear(16, 16), nn.Linear(16, 3))
+    run = support.federation(model)
+    first = run.round([0], support.train)
+    run.prune(0.5)
+    assert [run.round([0], support.train) for _ in range(3)][-1].loss < first.loss
+    assert (run.model[0].out_features, run.model[1].out_features) == (16, 8)
+
+
 def test_a_stacked_lstm_is_left_whole():
     run, whole = train_prune_reload(TextLSTM(layers=2), (tokens(),), 0.5)
     assert (run.model.lstm.hidden_size, run.model.head[0].out_features) == (64, 24)

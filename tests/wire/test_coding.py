@@ -114,3 +114,10 @@ def test_a_random_start_is_rounded_coarsely_and_a_learned_one_finely():
     model.weight.data += 0.01 * torch.randn(100, 1) * torch.randn(1, 300)
     model.weight.data[0] /= 100
     assert error(model) < 0.03
+
+
+def test_a_small_learned_layer_under_a_fresh_head_keeps_its_precision():
+    model = nn.Sequential(nn.Linear(25, 20), nn.Linear(20, 500))
+    model[0].weight.data += 0.1 * torch.randn(20, 1) * torch.randn(1, 25)
+    origin = round_origins(Layout.of(model), model.state_dict())["0.weight"]
+    assert (origin - model[0].weight).norm() < 0.03 * origin.norm()

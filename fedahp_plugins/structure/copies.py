@@ -1,0 +1,30 @@
+"""Copy a model, which `copy.deepcopy` alone cannot always do."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedahp_plugins.errors import ModelError
+from fedahp_plugins.structure.inputs import brief
+
+
+def copy_model(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+    # `weight_norm` and cached activations leave computed tensors on a module.
+    memo: dict[int, Any] = {
+        id(value): value.detach()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    if share_parameters:
+        memo |= {id(parameter): parameter for parameter in model.parameters()}
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:  # the user's attributes can raise anything
+        raise ModelError(
+            f"The model cannot be copied ({brief(error)}), and we never change yours. "
+            "Keep files, locks and the like outside the module."
+        ) from error
