@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ def example_inputs(data: Dataset, model: nn.Module) -> tuple[Any, ...]:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             *features, _ = next(batch for s in sources if s is not None for batch in s)
             inputs = tuple(feature[:1].to(device) for feature in features)
-            copy.deepcopy(model).eval()(*inputs)
+            ahp.copy_model(model).eval()(*inputs)
     except Exception as error:  # the user's loader and forward can raise anything
         raise ahp.ModelError(
             "Pruning traces the model, but the data set has no first batch of (inputs..., labels) "
