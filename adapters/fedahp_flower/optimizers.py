@@ -17,6 +17,9 @@ import fedahp_plugins as ahp
 
 #: From the strategy, the round, the clients' mean update and the moments, which it replaces.
 Rule = Callable[[Any, int, Tensor, dict[str, Tensor]], Tensor]
+#: The default `compression` under an optimizer. Upload noise swells its second moment, and on a
+#: coarse grid clients see a step late and ask for it again, which momentum amplifies.
+COMPRESSION = 0.1
 
 
 def momentum(strategy: Any, _: int, update: Tensor, moments: dict[str, Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from torch import nn
 import fedahp_plugins as ahp
 from fedahp_flower import envelope, initial, reporting, support
 from fedahp_flower.arrays import same_arrays
-from fedahp_flower.optimizers import ServerOptimizer
+from fedahp_flower.optimizers import COMPRESSION, ServerOptimizer
 from fedahp_flower.roster import Roster
 from fedahp_flower.settings import Settings
 
@@ -47,6 +47,8 @@ class Session:
         )
         rule = support.RULES[support.stock_class(job.strategy).__name__]
         optimizer = [ServerOptimizer(job.strategy, rule)] if rule else []
+        if rule and "compression" not in config.model_fields_set:
+            config = config.replace(compression=COMPRESSION)
         self.server = ahp.Server(
             initial.loaded(job.model, arrays, self._naming),
             job.example_inputs,

@@ -55,6 +55,14 @@ def test_an_optimizer_learns_as_well_through_the_codec(name):
     assert losses[1] < 1.2 * losses[0] < score(mlp())["loss"]
 
 
+def test_an_optimizer_gets_finer_messages_unless_the_app_chooses():
+    def compression(name, options):
+        return run(MessageApp(), name, options, 1).strategy.server.config.compression
+
+    assert compression("FedAdam", {}) < compression("FedAvg", {})
+    assert compression("FedAdam", {"fedahp-compression": 2}) == 2
+
+
 def test_an_optimizer_leaves_batch_statistics_to_the_mean(api):
     app = api(batch_norm_mlp)
     adam, plain = (run(app, name, EXACT, 1).states[1] for name in ("FedAdam", "FedAvg"))
