@@ -1,5 +1,7 @@
 """Flower's FedAvg, wrapped. The workload has one node for each of its clients."""
 
+import time
+
 from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
@@ -14,10 +16,12 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     task = task_of(context)
     experiment, model = task.experiment, task.make_model()
+    start = time.perf_counter()
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
         model.load_state_dict(arrays.to_torch_state_dict())
-        return MetricRecord(task.evaluate(model, server_round))
+        metrics = task.evaluate(model, server_round)
+        return MetricRecord({**metrics, "elapsed": time.perf_counter() - start})
 
     fedavg = FedAvg(
         fraction_train=experiment.cohort / experiment.clients,
