@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -42,7 +41,7 @@ def naming_of(arrays: ArrayRecord, model: nn.Module, local_keys: Sequence[str]) 
 
 
 def loaded(model: nn.Module, arrays: ArrayRecord, naming: Naming) -> nn.Module:
-    model = copy.deepcopy(model)
+    model = ahp.copy_model(model)
     model.load_state_dict(naming.state(arrays), strict=False)
     return model
 

@@ -20,8 +20,7 @@ class FedLTH:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        trained = {slot.name: run.weights[slot.name] for slot in run.layout.with_role("trained")}
-        run.companions.setdefault(self.name, trained)
+        masks.keep_initial_weights(run, self.name)
 
     @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:

@@ -8,10 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedahp_plugins import Layout
+from fedahp_plugins import Layout, Run
 from fedahp_plugins.structure.layout import Tensors
 
 _RATE = 0.2
+
+
+def keep_initial_weights(run: Run, name: str) -> None:
+    """As `run.companions[name]`, unless a checkpoint has brought them."""
+    trained = {slot.name: run.weights[slot.name] for slot in run.layout.with_role("trained")}
+    run.companions.setdefault(name, trained)
 
 
 def full(layout: Layout) -> Tensors:
