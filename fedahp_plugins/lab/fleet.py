@@ -72,7 +72,7 @@ def _devices(
     rows = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
     for row in rows:
         cells, place = [cell.strip() for cell in row], f"{path}, line {start + 1 + rows.line_num}"
-        if not any(cells) or cells[0].startswith("#") or [c.lower() for c in cells] == header:
+        if _is_no_device([cell.lower() for cell in cells], header):
             continue
         if any(cells[len(header) :]):
             raise ConfigError(
@@ -83,6 +83,14 @@ def _devices(
     if not devices:
         raise ConfigError(f"{path} has no devices. Add a line for each under the header.")
     return devices
+
+
+def _is_no_device(cells: list[str], header: list[str]) -> bool:
+    """An empty row, a comment, the header again, or a spreadsheet's total."""
+    filled = [cell for cell in cells if cell]
+    if not filled or cells == header or (len(filled) == 1 and filled[0].startswith("#")):
+        return True
+    return filled[0].rstrip(":") in ("total", "totals", "sum", "average", "mean")
 
 
 def _number(text: str, place: str) -> float:

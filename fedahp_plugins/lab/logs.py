@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from fedahp_plugins import Config, ConfigError
+from fedahp_plugins import Config, ConfigError, RoundReport
 from fedahp_plugins.policies import METHODS
 from fedahp_plugins.policies.run_log import LOG_FORMAT
 
@@ -31,8 +31,8 @@ class LoggedRun:
         wanted = "test_accuracy", self.settings.get("metric"), "accuracy", "loss"
         return next((name for name in wanted if name in names), None)
 
-    def series(self, *fields: str) -> list[float]:
-        return [sum(record[name] or 0 for name in fields) for record in self.rounds.values()]
+    def series(self, *names: str) -> list[float]:
+        return [sum(record[name] or 0 for name in names) for record in self.rounds.values()]
 
     def scores(self) -> list[float | None]:
         metric = self.metric
@@ -101,7 +101,7 @@ def _read(path: Path) -> list[LoggedRun]:
 
 def _add(runs: list[LoggedRun], record: dict[str, Any], path: Path) -> None:
     if record["record"] == "round":
-        runs[-1].rounds[record["round"]] = record
+        runs[-1].rounds[record["round"]] = {f.name: record[f.name] for f in fields(RoundReport)}
     elif record["record"] == "finish":
         runs[-1].finish = record
     elif record["format"] != LOG_FORMAT:

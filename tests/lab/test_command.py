@@ -180,6 +180,7 @@ def test_a_virtual_clock_adds_link_time_and_sub_models_shorten_it(tmp_path):
     "text",
     [
         "slowdown,up,down\n1.5,2,3\n",
+        "name,slowdown,up,down\n# at home\n#1,1.5,2,3\nTotal,1.5,2,3\n",
         "\ufeffMy fleet\r\n\r\nName; Down ;UP;Slowdown\r\n;;;\r\npi;3;2;1,5\r\n",
         'up\tdown\tslowdown\n"2"\t3.0\t1.5\n\n',
     ],
