@@ -48,7 +48,7 @@ def progress(label: str, rounds: int) -> Iterator[Callable[[RoundReport], None]]
 
 def print_summaries(summaries: Sequence[Summary]) -> None:
     table = Table("method", caption="Accuracy is on the test set, over the last tenth of rounds.")
-    for heading in "accuracy", "up", "down", "saving", "time", "parameters", "FLOPs":
+    for heading in "accuracy", "up", "down", "saving", "parameters", "FLOPs":
         table.add_column(heading, justify="right")
     for s in summaries:
         table.add_row(
@@ -57,7 +57,6 @@ def print_summaries(summaries: Sequence[Summary]) -> None:
             decimal(s.bytes_up),
             decimal(s.bytes_down),
             f"{s.saving:.1f}x",
-            f"{s.seconds:,.0f} s",
             f"{s.parameters:,}",
             "unknown" if s.flops is None else f"{s.flops:,}",
         )

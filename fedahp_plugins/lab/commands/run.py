@@ -33,6 +33,8 @@ def main(arguments: Namespace) -> None:
     with progress(config.method, experiment.rounds) as show:
         summary = simulate(task, config, out, arguments.cores, prune_at, show)
     print_summaries([summary])
+    if experiment.fleet:
+        console.print(f"On the virtual clock, the run took {summary.seconds:,.0f} s")
     console.print(f"The log and the final model are in {out}", soft_wrap=True)
 
 
