@@ -61,8 +61,9 @@ class Stragglers:
             train = min(receipt.train_seconds, receipt.total_seconds)
             moved = receipt.bytes_down + receipt.bytes_up
             reply = Reply(flops, receipt.num_examples, train, receipt.total_seconds - train, moved)
-            history = state.setdefault("replies", {}).setdefault(str(receipt.client_id), [])
-            history[:] = [*history[1 - MEMORY :], list(reply)]
+            histories, client = state.setdefault("replies", {}), str(receipt.client_id)
+            # Tuples, which the copy of the state that each step makes need not walk through.
+            histories[client] = (*histories.get(client, ())[1 - MEMORY :], tuple(reply))
             whole_sizes.append(moved / size)
         if whole_sizes:
             state["bytes"] = median(whole_sizes)
