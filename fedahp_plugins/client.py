@@ -232,11 +232,7 @@ class Client:
             held, layout = None, layouts.unpack_names(header.names or b"", length)
         else:
             held, layout = self._held.edition, self.layout
-            if (
-                held.offsets
-                and header.version == self._held.header.version
-                and self._is_repeat(header)
-            ):
+            if held.offsets and self._is_repeat(header):
                 return held
         if header.selection is not None:
             layout = layouts.unpack_selection(header.selection, layout)

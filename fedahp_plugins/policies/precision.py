@@ -12,6 +12,7 @@ _NOISE_PER_CLIENT = 0.4
 _MAX_NOISE = 24
 #: A download step, as a multiple of the RMS of all that the tensor has learned so far.
 _GRID_STEP = 1.8
+#: The lag to allow, in rounds; how hard the step reacts to more; and how fine it may get.
 _MAX_LAG, _LAG_GAIN, _MIN_FACTOR = 0.15, 0.25, 0.1
 #: Tensors below this size get more bits for each entry: they cost little and each entry counts.
 _LARGE_TENSOR = 16_000
