@@ -6,15 +6,17 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from fedahp_plugins.downloads import Downloads, Holding
 from fedahp_plugins.errors import MessageError, PluginError
+from fedahp_plugins.lazy import Lazy, by_name, peek
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.run import Run
 from fedahp_plugins.shared_model import SharedModel
 from fedahp_plugins.values import Broadcast, ClientId, Purpose, Receipt, Update
-from fedahp_plugins.wire.frame import Kind, reading, seal
+from fedahp_plugins.wire.frame import Kind, seal
 from fedahp_plugins.wire.messages import (
     LIFE_BYTES,
     ORIGINS_ONLY,
@@ -92,7 +94,10 @@ class Exchanges:
                 "for. A plugin must put its note under its own name."
             )
         with self._run.timed():
-            self._decode(upload, sent.target, client_id)
+            update = self._open(upload, sent.target, client_id)
+            for tensors in update.deltas, update.buffers:
+                for name in tensors:
+                    peek(tensors, name)  # raises now what aggregation would meet
         receipt = Receipt(
             client_id=client_id,
             num_examples=header.num_examples,
@@ -132,7 +137,7 @@ class Exchanges:
     def updates(self) -> Iterator[Update]:
         for key in sorted(self._uploads):
             receipt, target, upload = self._uploads[key]
-            yield self._decode(upload, target, receipt.client_id)
+            yield self._open(upload, target, receipt.client_id)
 
     def close_round(self) -> None:
         self._awaited, self._uploads, self.scores = {}, {}, {}
@@ -187,14 +192,14 @@ class Exchanges:
         self.downloads.confirm(key, self._awaited.pop(key).target, header.remembered)
         self._run.traffic.up += length
 
-    def _decode(self, upload: bytes, target: Holding, client_id: ClientId) -> Update:
+    def _open(self, upload: bytes, target: Holding, client_id: ClientId) -> Update:
+        """The upload, with each tensor decoded when it is read."""
         header, body = UploadHeader.unseal(upload)
         held = self.downloads.edition(target)
         masks = self._plugins.masks(held.layout, held.weights, header.notes)
-        with reading():
-            deltas, buffers = read_update(
-                body, held.layout, masks, held.weights, header.rotation_seed
-            )
+        decode = by_name(
+            partial(read_update, body, held.layout, masks, held.weights, header.rotation_seed)
+        )
         return Update(
             client_id=client_id,
             round=header.round,
@@ -204,8 +209,8 @@ class Exchanges:
             grad_norm=header.grad_norm,
             seconds=header.seconds,
             metrics=header.metrics,
-            deltas=deltas,
-            buffers=buffers,
+            deltas=Lazy((s.name for s in held.layout.with_role("trained")), decode),
+            buffers=Lazy((s.name for s in held.layout.with_role("buffer", "exact")), decode),
             notes=header.notes,
             masks=masks,
         )

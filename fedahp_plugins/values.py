@@ -60,7 +60,7 @@ class Update:
     #: Training time, as the client reports it.
     seconds: float
     metrics: dict[str, float]
-    #: Trained minus received, for each trainable tensor.
+    #: Trained minus received, for each trainable tensor. Each is made when it is first read.
     deltas: Tensors = field(default_factory=dict)
     #: The new value of each buffer.
     buffers: Tensors = field(default_factory=dict)

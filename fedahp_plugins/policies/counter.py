@@ -5,14 +5,49 @@ With whole uploads it is FedAvg. It serves prefixes, sub-models and dropped laye
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedahp_plugins import Aggregation, Run, hookimpl
+from fedahp_plugins.lazy import peek
 from fedahp_plugins.structure.layout import Slot
 
 #: Coding noise is sized for the whole cohort. A place that few sent must not get theirs in full.
 _MIN_SHARE_WITH_CODEC = 0.25
+#: This many masks, at a bit for each entry, take the room of a float32 count.
+_MAX_MASKS = 32
+
+
+class _Count:
+    """Count for one tensor. A cohort has few distinct masks, so it is added up only when read."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._like = like
+        self._total: Tensor | float = 0.0
+        self._masks: dict[bytes, bytes] = {}
+        self._pending: list[tuple[bytes | None, float]] = []
+
+    def add(self, mask: Tensor | None, share: float) -> None:
+        bits = None
+        if mask is not None:
+            bits = np.packbits(mask.bool().expand_as(self._like).numpy()).tobytes()
+            bits = self._masks.setdefault(bits, bits)
+        self._pending.append((bits, share))
+        if len(self._masks) >= _MAX_MASKS or isinstance(self._total, Tensor):
+            self.total()
+
+    def total(self) -> Tensor | float:
+        for bits, share in self._pending:
+            if bits is None:
+                self._total += share
+                continue
+            if not isinstance(self._total, Tensor):
+                self._total = torch.full_like(self._like, self._total)
+            mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._like.numel())
+            self._total.add_(torch.from_numpy(mask).view_as(self._like), alpha=share)
+        self._masks, self._pending = {}, []
+        return self._total
 
 
 class _Mean:
@@ -21,7 +56,7 @@ class _Mean:
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
         self._sum = torch.zeros(slot.shape, dtype=_sum_dtype(slot))
-        self._count: Tensor | float = 0.0
+        self._count = _Count(self._sum)
 
     def add(self, sent: Slot, values: Tensor, mask: Tensor | None, share: float) -> None:
         if sent.shape != self._slot.shape:
@@ -30,20 +65,15 @@ class _Mean:
             )
             values = sent.move(values, self._slot)
         self._sum.add_(values, alpha=share)
-        if mask is None:
-            self._count += share
-            return
-        if not isinstance(self._count, Tensor):
-            self._count = torch.full_like(self._sum, self._count)
-        self._count.add_(mask, alpha=share)
+        self._count.add(mask, share)
 
     def result(self, min_share: float = 0.0) -> Tensor:
         """Where nobody sent anything, Sum is zero, and the paper's tiny constant keeps it so."""
-        count = torch.as_tensor(self._count, dtype=self._sum.dtype)
+        count = torch.as_tensor(self._count.total(), dtype=self._sum.dtype)
         return self._sum.div_(count.clamp_(min=max(min_share, 1e-30)))
 
     def result_or(self, old: Tensor) -> Tensor:
-        return torch.where(torch.as_tensor(self._count) > 0, self.result(), old)
+        return torch.where(torch.as_tensor(self._count.total()) > 0, self.result(), old)
 
 
 class CounterAggregation:
@@ -60,7 +90,8 @@ class CounterAggregation:
         ignored_buffers = narrowed if len(narrowed) < len(aggregation.receipts) else set()
         for update in aggregation.updates():
             share = update.num_examples / total
-            for name, delta in update.deltas.items():
+            for name in update.deltas:
+                delta = peek(update.deltas, name)
                 means[name].add(update.layout[name], delta, update.masks.get(name), share)
             if str(update.client_id) in ignored_buffers:
                 continue

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from fedahp_plugins.errors import MessageError
+from fedahp_plugins.lazy import peek
 from fedahp_plugins.structure.layout import Layout, Slot, Tensors
 from fedahp_plugins.values import Update
 from fedahp_plugins.wire.entropy import Reader, Writer
+from fedahp_plugins.wire.frame import reading
 from fedahp_plugins.wire.rotated import Rotations, read_rotated, write_rotated
 from fedahp_plugins.wire.tensors import (
     reach,
@@ -33,7 +35,7 @@ class _Coding(IntEnum):
 def write_update(update: Update, received: Mapping[str, Tensor], seed: int) -> bytes:
     writer, rotations = Writer(), Rotations(seed)
     for slot in update.layout.with_role("trained"):
-        delta, mask = update.deltas[slot.name], update.masks.get(slot.name)
+        delta, mask = peek(update.deltas, slot.name), update.masks.get(slot.name)
         if not slot.size:
             writer.choice(_Coding.UNCHANGED, 4)
         elif slot.name in update.quantised:
@@ -57,20 +59,18 @@ def write_update(update: Update, received: Mapping[str, Tensor], seed: int) -> b
 
 def read_update(
     body: memoryview, layout: Layout, masks: Tensors, received: Mapping[str, Tensor], seed: int
-) -> tuple[Tensors, Tensors]:
-    """The deltas, zero outside their masks, and the buffers' new values."""
-    reader, rotations = Reader(body), Rotations(seed)
-    deltas = {
-        slot.name: _usable(slot, _read_delta(reader, slot, masks.get(slot.name), rotations))
-        for slot in layout.with_role("trained")
-    }
-    buffers = {
-        slot.name: _usable(slot, read_exact(reader, slot.work_dtype, slot.shape))
-        if reader.choice(2)
-        else received[slot.name]
-        for slot in layout.with_role("buffer", "exact")
-    }
-    return deltas, buffers
+) -> Iterator[tuple[str, Tensor]]:
+    """One at a time: the deltas, zero outside their masks, then the buffers' new values."""
+    with reading():
+        reader, rotations = Reader(body), Rotations(seed)
+        for slot in layout.with_role("trained"):
+            mask = masks.get(slot.name)
+            yield slot.name, _usable(slot, _read_delta(reader, slot, mask, rotations))
+        for slot in layout.with_role("buffer", "exact"):
+            if reader.choice(2):
+                yield slot.name, _usable(slot, read_exact(reader, slot.work_dtype, slot.shape))
+            else:
+                yield slot.name, received[slot.name]
 
 
 def _read_delta(reader: Reader, slot: Slot, mask: Tensor | None, rotations: Rotations) -> Tensor:

@@ -1,0 +1,63 @@
+"""Tensors that are made when they are read, so that a step need not hold a whole model of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from itertools import count
+from typing import Any
+
+from torch import Tensor
+
+
+class Lazy(dict[str, Tensor]):
+    """To a plugin, a plain dict: an entry is made at its first read, and stays. See `peek`."""
+
+    def __init__(self, names: Iterable[str], make: Callable[[str], Tensor]) -> None:
+        unmade: dict[str, Any] = dict.fromkeys(names)
+        super().__init__(unmade)
+        self._make = make
+
+    def peek(self, name: str) -> Tensor:
+        tensor = super().__getitem__(name)
+        return self._make(name) if tensor is None else tensor
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self[name] = self.peek(name)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        """With this overridden, `dict()`, `copy` and `|` read through `__getitem__` too."""
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    # dict's own would hand out the placeholders.
+    get: Any = Mapping.get
+    items: Any = Mapping.items
+    values: Any = Mapping.values
+    popitem: Any = MutableMapping.popitem
+    setdefault: Any = MutableMapping.setdefault
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name in self:
+            self[name] = self.peek(name)
+        return super().pop(name, *default)
+
+
+def peek(tensors: Mapping[str, Tensor], name: str) -> Tensor:
+    """`tensors[name]`, but one that is made for this read is not kept."""
+    return tensors.peek(name) if isinstance(tensors, Lazy) else tensors[name]
+
+
+def by_name(read: Callable[[], Iterator[tuple[str, Tensor]]]) -> Callable[[str], Tensor]:
+    """A `make` for tensors that can only be read in order. Asking twice for one reads again."""
+    stream = (entry for _ in count() for entry in read())
+    passed: dict[str, Tensor] = {}
+
+    def make(name: str) -> Tensor:
+        while name not in passed:
+            passed.update([next(stream)])
+        return passed.pop(name)
+
+    return make
