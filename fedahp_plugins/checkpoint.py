@@ -10,7 +10,7 @@ from fedahp_plugins.files import replacing
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.run import Run
 from fedahp_plugins.shared_model import SharedModel
-from fedahp_plugins.wire.frame import Kind, reading, seal, unseal
+from fedahp_plugins.wire.frame import Kind, reading, seal_in_parts, unseal
 from fedahp_plugins.wire.layouts import describe
 from fedahp_plugins.wire.packing import pack, unpack
 
@@ -30,8 +30,8 @@ def save(
         "plugins": plugins.dump(),
         "scores": scores,
     }
-    with replacing(path) as partial:
-        partial.write_bytes(seal(Kind.CHECKPOINT, contents))
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(seal_in_parts(Kind.CHECKPOINT, contents))
 
 
 def restore(path: Path, run: Run, shared: SharedModel, plugins: Plugins) -> tuple[bytes, Scores]:

@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -14,9 +15,10 @@ import torch
 from torch import Tensor
 
 from fedahp_plugins.errors import MessageError, PluginError, UsageError
-from fedahp_plugins.plugins import Plugins
+from fedahp_plugins.lazy import Lazy, peek
+from fedahp_plugins.plugins import Plugins, copy_containers
 from fedahp_plugins.scoring import as_metrics
-from fedahp_plugins.structure.layout import Layout, Tensors
+from fedahp_plugins.structure.layout import Layout, Tensors, require_keys
 from fedahp_plugins.values import ClientId, Download, Purpose, Update
 from fedahp_plugins.wire import layouts
 from fedahp_plugins.wire.editions import Edition, read_edition, write_edition
@@ -70,19 +72,20 @@ class Client:
         with reading():
             edition = self._decode(header, body, len(download))
         purpose: Purpose = "evaluate" if header.evaluate else "train"
-        arrived = Download(header.round, purpose, edition.layout, dict(edition.weights))
+        arrived = Download(header.round, purpose, edition.layout, edition.weights)
         with self._plugins.undone_on_error():
             if self._held and self._held.header.run[:RUN_BYTES] != header.run[:RUN_BYTES]:
                 self._plugins.states = {}
             self._plugins.call_named("on_client_receive", header.settings, download=arrived)
-            state = edition.layout.state_dict(
-                edition.layout.gather(arrived.weights | arrived.train_from)
-            )
-        if supplied := {n: w for n, w in arrived.weights.items() if n not in edition.weights}:
-            edition = replace(edition, values=edition.values | supplied)
+            supplied = {n: arrived.weights[n] for n in arrived.weights.keys() - edition.weights}
+            edition.layout.check_shapes(supplied | arrived.train_from)
+            start = Lazy(arrived.weights, partial(peek, arrived.weights))
+            start.update(arrived.train_from)
+            require_keys(edition.layout, start)
+        edition = replace(edition, values=edition.values | supplied)
         header = replace(header, names=None, selection=None)
         self._held = _Held(header, edition, time.time(), remembered=self._held is not None)
-        return state
+        return edition.layout.state_dict(start)  # last, when the old edition's memory is free
 
     def send(
         self,
@@ -127,6 +130,8 @@ class Client:
         )
         with self._plugins.undone_on_error():
             self._plugins.call_named("on_client_update", settings, update=update, received=received)
+            # Deltas that a plugin kept unread must be made before the caller's weights change.
+            self._plugins.states = copy_containers(self._plugins.states)
             try:
                 # The server sees the notes as they travel, in single precision: so must we.
                 header = UploadHeader.unseal(replace(header, notes=update.notes).seal())[0]
@@ -248,9 +253,8 @@ class Client:
         return held, held.arrival
 
     def _close(self, held: _Held) -> None:
-        """Keep only what the next download can build on; a new edition has no cached floats."""
-        edition = held.edition
-        lean = replace(edition) if edition.offsets else edition.without_trained()
+        """Keep only what the next download can build on."""
+        lean = held.edition if held.edition.offsets else held.edition.without_trained()
         self._held = replace(held, edition=lean, arrival=None)
 
     def _address(self, held: _Held) -> tuple[bytes, int, int, ClientId | None]:
@@ -262,16 +266,17 @@ class Client:
         self, state_dict: Mapping[str, Tensor], received: Tensors
     ) -> tuple[Tensors, Tensors, float]:
         """The deltas, the buffers, and the deltas' norm."""
-        trained = self.layout.gather(state_dict)
-        deltas = {}
-        for slot in self.layout.with_role("trained"):
+        layout = self.layout
+        trained = layout.gather(state_dict)
+
+        def delta(name: str) -> Tensor:
             # A half-precision model started from rounded weights, and that rounding is no update.
-            start = received[slot.name].to(slot.dtype).to(trained[slot.name].device)
-            deltas[slot.name] = (trained[slot.name] - start).contiguous()
-        buffers = {
-            slot.name: trained[slot.name] for slot in self.layout.with_role("buffer", "exact")
-        }
-        norm = math.hypot(*(float(torch.linalg.vector_norm(d)) for d in deltas.values()))
+            start = peek(received, name).to(layout[name].dtype).to(trained[name].device)
+            return (trained[name] - start).contiguous()
+
+        deltas = Lazy((slot.name for slot in layout.with_role("trained")), delta)
+        buffers = {slot.name: trained[slot.name] for slot in layout.with_role("buffer", "exact")}
+        norm = math.hypot(*(float(torch.linalg.vector_norm(delta(name))) for name in deltas))
         if not math.isfinite(norm):
             raise MessageError(
                 "The trained weights hold NaN or infinity, so training diverged, and nothing was "
@@ -283,8 +288,8 @@ class Client:
         """Clients must round independently, even nameless ones that share a download."""
         own_id = self._address(held)[3]
         seed = zlib.crc32(f"{held.header.seed}/{held.header.round}/{own_id}".encode())
-        for delta in deltas.values() if own_id is None else ():
-            seed = zlib.crc32(to_bits(delta).data, seed)
+        for name in deltas if own_id is None else ():
+            seed = zlib.crc32(to_bits(peek(deltas, name)).data, seed)
         return seed
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedahp_plugins.errors import ModelError
+from fedahp_plugins.lazy import peek
 from fedahp_plugins.structure.channels import Channels, Kept
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.flops import FlopCount, count_flops
@@ -118,10 +119,15 @@ class SharedModel:
     def adopt(self, version: Version) -> None:
         """The module gets the published weights: clients trained those, and they score better."""
         self.version = version
-        weights = dict(version.pristine or version.edition.weights)
-        for name, initial in self.tables.items():
-            untouched = (version.weights[name] == self.origins[name]).all(1, keepdim=True)
-            weights[name] = torch.where(untouched, initial, weights[name])
+        shown, weights = version.pristine or version.edition.weights, self.module.state_dict()
+        for name in self.layout:
+            weight = peek(shown, name)
+            if name in self.tables:
+                untouched = (version.weights[name] == self.origins[name]).all(1, keepdim=True)
+                weight = torch.where(untouched, self.tables[name], weight)
+            # Into the module's own memory where it fits, so that no second model builds up.
+            fits = weight.shape == weights[name].shape
+            weights[name] = weights[name].copy_(weight) if fits else weight
         load_state_dict(self.module, self.layout.with_aliases(weights), strict=False)
 
     def dump(self, version: Version) -> dict[str, Any]:

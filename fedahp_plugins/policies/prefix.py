@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from fedahp_plugins import Broadcast, Layout, Run, Update, hookimpl
+from fedahp_plugins.lazy import peek
 from fedahp_plugins.scoring import plausible_range
 from fedahp_plugins.structure.layout import Tensors
 from fedahp_plugins.values import State
@@ -65,7 +66,7 @@ class PaperPrefixUpload:
     @hookimpl
     def on_select(self, layout: Layout, received: Tensors, note: int) -> Tensors:
         slots = layout.with_role("trained")
-        sizes = np.concatenate([received[slot.name].abs().numpy().ravel() for slot in slots])
+        sizes = np.concatenate([peek(received, slot.name).abs().numpy().ravel() for slot in slots])
         chosen = torch.from_numpy(_largest(sizes, note)).split([slot.size for slot in slots])
         return {slot.name: mask.view(slot.shape) for slot, mask in zip(slots, chosen, strict=True)}
 
@@ -82,7 +83,7 @@ class PaperPrefixUpload:
         return [min(values), max(values)]
 
     def _note(self, update: Update, rho: float) -> int | None:
-        size = sum(delta.numel() for delta in update.deltas.values())
+        size = sum(update.layout[name].size for name in update.deltas)
         # Eq. 7. The options travel in single precision, where 0.3 is a hair above itself.
         return math.floor(size * (1 - round(rho, 7)) + 1e-9)
 
@@ -109,11 +110,12 @@ class PrefixUpload(PaperPrefixUpload):
         masks = {}
         for slot in layout.with_role("trained"):
             if len(slot.shape) > 1 and slot.size >= _SMALL_TENSOR:
-                sizes = sample(received[slot.name]).abs().numpy()
+                weight = peek(received, slot.name)
+                sizes = sample(weight).abs().numpy()
                 rank = len(sizes) * note // 100
                 threshold = np.partition(sizes, rank)[rank]
                 if threshold > sizes.min():
-                    masks[slot.name] = received[slot.name].abs() >= float(threshold)
+                    masks[slot.name] = weight.abs() >= float(threshold)
         return masks
 
     def _range(self, values: Sequence[float]) -> Bounds:

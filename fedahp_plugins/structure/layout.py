@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedahp_plugins.errors import ModelError
+from fedahp_plugins.lazy import peek
 
 Role = Literal["trained", "buffer", "exact", "frozen"]
 Tensors = dict[str, Tensor]
@@ -154,14 +155,17 @@ class Layout(Mapping[str, Slot]):
     def gather(self, state: Mapping[str, Tensor]) -> Tensors:
         """Our tensors out of a user's state dict, checked, in their working types."""
         require_keys(self, state)
+        self.check_shapes(state)
+        return {s.name: state[s.name].detach().to(s.work_dtype) for s in self.values()}
+
+    def check_shapes(self, state: Mapping[str, Tensor]) -> None:
         for slot in self.values():
-            if tuple(state[slot.name].shape) != slot.shape:
+            if slot.name in state and tuple(state[slot.name].shape) != slot.shape:
                 raise ModelError(
                     f"'{slot.name}' has shape {tuple(state[slot.name].shape)}, but the shared "
                     f"model has {slot.shape}. Load each download with "
                     "fedahp_plugins.load_state_dict, which resizes the model, before training."
                 )
-        return {s.name: state[s.name].detach().to(s.work_dtype) for s in self.values()}
 
     def with_aliases(self, tensors: Tensors) -> Tensors:
         """`tensors` under every name that each has in the model."""
@@ -170,7 +174,7 @@ class Layout(Mapping[str, Slot]):
     def state_dict(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """A state dict of copies, in the model's own types."""
         return self.with_aliases(
-            {slot.name: tensors[slot.name].to(slot.dtype, copy=True) for slot in self.values()}
+            {s.name: peek(tensors, s.name).detach().to(s.dtype, copy=True) for s in self.values()}
         )
 
 

@@ -7,11 +7,11 @@ plus a whole number of steps. Downloads carry differences of those integers, so 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from fedahp_plugins.lazy import Lazy
 from fedahp_plugins.structure.layout import Layout, Slot, Tensors
 from fedahp_plugins.wire.entropy import Reader, Writer
 from fedahp_plugins.wire.tensors import (
@@ -34,14 +34,16 @@ class Edition:
     offsets: dict[str, Quantised] = field(default_factory=dict)
     values: Tensors = field(default_factory=dict)  # whatever is not on a grid, as it is
 
-    @cached_property
+    @property
     def weights(self) -> Tensors:
+        """Made as they are read, and not kept here: they would more than double an edition."""
+        weights = Lazy(self.offsets, self._on_grid)
+        weights.update(self.values)
+        return weights
+
+    def _on_grid(self, name: str) -> Tensor:
         """A product, then a sum: each is rounded alike on any CPU, as a fused one is not."""
-        on_grid = {
-            name: offset.values(self.layout[name].work_dtype).add_(self.origins[name])
-            for name, offset in self.offsets.items()
-        }
-        return on_grid | self.values
+        return self.offsets[name].values(self.layout[name].work_dtype).add_(self.origins[name])
 
     def moved_to(self, layout: Layout) -> Edition:
         if layout is self.layout:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedahp_plugins.errors import FedAHPError, MessageError
 from fedahp_plugins.wire.entropy import damaged, read_varint, varint
-from fedahp_plugins.wire.packing import pack, unpack
+from fedahp_plugins.wire.packing import pack, pack_in_parts, unpack
 
 MAGIC = b"\xa4H"
 FORMAT_VERSION = 1
@@ -28,10 +28,18 @@ class Kind(IntEnum):
 
 
 def seal(kind: Kind, header: Any, body: bytes = b"") -> bytes:
-    packed = pack(header, single_floats=kind < Kind.CLIENT_STATE)
-    start = MAGIC + bytes([FORMAT_VERSION, kind]) + varint(len(packed))
-    checksum = zlib.crc32(body, zlib.crc32(packed, zlib.crc32(start)))
-    return b"".join([start, packed, body, checksum.to_bytes(4, "little")])
+    return b"".join(seal_in_parts(kind, header, body))
+
+
+def seal_in_parts(kind: Kind, header: Any, body: bytes = b"") -> list[bytes | memoryview]:
+    """A frame to write to a file without a copy of its tensors."""
+    stored = kind >= Kind.CLIENT_STATE
+    packed = [*pack_in_parts(header)] if stored else [pack(header, single_floats=True)]
+    parts = [MAGIC + bytes([FORMAT_VERSION, kind]) + varint(sum(map(len, packed))), *packed, body]
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return [*parts, checksum.to_bytes(4, "little")]
 
 
 def unseal(data: bytes, *expected: Kind) -> tuple[Kind, Any, memoryview]:

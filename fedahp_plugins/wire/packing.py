@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -17,6 +19,8 @@ DTYPES = {
 #: numpy has no bfloat16, and a bool must not hold a stray bit, so tensors travel as integers.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TENSOR = 1
+#: MessagePack's markers for bytes and extensions of 64 KB and more.
+_LONG, _LONG_BYTES, _LONG_EXTENSION = 1 << 16, 0xC6, 0xC9
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -41,6 +45,24 @@ def pack(value: Any, single_floats: bool = False) -> bytes:
     return bytes(msgpack.packb(value, default=_extend, use_single_float=single_floats))
 
 
+def pack_in_parts(value: Any) -> Iterator[bytes | memoryview]:
+    """What `pack` gives, in parts that share the memory of any large tensors."""
+    if isinstance(value, dict):
+        yield msgpack.Packer().pack_map_header(len(value))
+        for entry in value.items():
+            yield from (part for item in entry for part in pack_in_parts(item))
+    elif isinstance(value, list) and any(isinstance(i, dict | list | Tensor) for i in value):
+        yield msgpack.Packer().pack_array_header(len(value))
+        yield from (part for item in value for part in pack_in_parts(item))
+    elif isinstance(value, Tensor) and value.nbytes >= _LONG:
+        *description, data = _fields(value)
+        start = pack([*description, None])[:-1] + struct.pack(">BI", _LONG_BYTES, len(data))
+        yield struct.pack(">BIb", _LONG_EXTENSION, len(start) + len(data), _TENSOR) + start
+        yield data
+    else:
+        yield pack(value)
+
+
 def check_packable(value: Any) -> None:
     """Raise the TypeError that `pack` would, without copying any tensor."""
     msgpack.packb(value, default=lambda item: None if isinstance(item, Tensor) else _extend(item))
@@ -54,12 +76,15 @@ def _extend(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Tensor):
-        fields = [dtype_name(value.dtype), list(value.shape), to_bits(value).data.cast("B")]
-        return msgpack.ExtType(_TENSOR, msgpack.packb(fields))
+        return msgpack.ExtType(_TENSOR, msgpack.packb(_fields(value)))
     raise TypeError(
         f"a {type(value).__name__} cannot be stored or sent: use numbers, text, bytes, tensors, "
         "and lists and dicts of them"
     )
+
+
+def _fields(tensor: Tensor) -> list[Any]:
+    return [dtype_name(tensor.dtype), list(tensor.shape), to_bits(tensor).data.cast("B")]
 
 
 def _restore(_: int, data: bytes) -> Tensor:

@@ -15,6 +15,15 @@ from torch import nn
 import fedahp_plugins as ahp
 from fedahp_plugins.lab import models
 
+
+def gpt2():
+    """GPT-2's shapes, with its tied embedding: nearly a third of the weights in one tensor."""
+    blocks = (nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(12))
+    model = nn.Sequential(nn.Embedding(50257, 768), *blocks, nn.Linear(768, 50257, bias=False))
+    model[0].weight = model[-1].weight
+    return model, torch.ones(1, 8, dtype=torch.long)
+
+
 MODELS = {
     "cnn": lambda: (models.paper_cnn(), torch.ones(1, 1, 28, 28)),
     "resnet18": lambda: (models.resnet18(), torch.ones(1, 3, 32, 32)),
@@ -22,6 +31,7 @@ MODELS = {
         nn.Sequential(*(nn.Linear(1536, 1536) for _ in range(53))),
         torch.ones(1, 1536),
     ),
+    "gpt2": gpt2,
 }
 
 
