@@ -104,6 +104,7 @@ class LegacyWrapper(LegacyPassthrough):
                     "This server was not started as a ServerApp, and its clients can have no "
                     "mods. Run the app with `flwr run` in place of start_server."
                 )
+            proxy.grid = session.timed(proxy.grid)
         kind = MessageType.TRAIN if train else MessageType.EVALUATE
         downloads = session.downloads(
             [Message(RecordDict(), proxy.node_id, kind) for proxy, _ in pairs],
@@ -125,10 +126,11 @@ class LegacyWrapper(LegacyPassthrough):
     ) -> Aggregate:
         """In the place of Flower's own averaging, which is left with the metrics and failures."""
         session, opened, failures = self._started(), [], list(failures)
+        uploads = {p.node_id: envelope.from_record(_record(r.parameters)) for p, r in results}
+        session.note_times(uploads)
         for proxy, result in results:
             session.require_weight(result.num_examples, self._weights.get(proxy.node_id))
-            upload = envelope.from_record(_record(result.parameters))
-            if error := session.receive(proxy.node_id, upload, train=True):
+            if error := session.receive(proxy.node_id, uploads[proxy.node_id], train=True):
                 failures.append(error)
             else:
                 opened.append((proxy, replace(result, parameters=Parameters([], ""))))

@@ -53,7 +53,7 @@ class MessageWrapper(MessagePassthrough):
             aggregate_evaluate=steps.aggregate_evaluate,
         ):
             result: Result = self.strategy.start(
-                grid=grid,
+                grid=session.timed(grid),
                 initial_arrays=initial_arrays,
                 num_rounds=num_rounds,
                 timeout=timeout,
@@ -146,6 +146,7 @@ class _Steps:
                 self._session.require_weight(
                     self._weight(reply), self._weights.get(reply.metadata.src_node_id)
                 )
+        self._session.note_times({r.metadata.src_node_id: _upload(r) for r in replies})
         opened = [self._open(reply, train=True) for reply in replies]
         accepted, metrics = FedAvg.aggregate_train(self._strategy, server_round, opened)
         self._session.end_round()
@@ -156,11 +157,9 @@ class _Steps:
         if reply.has_error():
             return reply
         records = dict(reply.content)
-        data: object = None
-        if not train:
-            data = records.pop(OURS, ConfigRecord()).get(OURS)
-        for key, record in reply.content.array_records.items() if train else ():
-            data, records[key] = envelope.from_record(record), ArrayRecord()
+        data = _upload(reply) if train else records.pop(OURS, ConfigRecord()).get(OURS)
+        for key in reply.content.array_records if train else ():
+            records[key] = ArrayRecord()
         if error := self._session.receive(reply.metadata.src_node_id, data, train):
             return make_message(reply.metadata, error=Error(ErrorCode.UNKNOWN, str(error)))
         return make_message(reply.metadata, RecordDict(records))
@@ -168,3 +167,8 @@ class _Steps:
     def _weight(self, reply: Message) -> list[Any]:
         key = self._strategy.weighted_by_key
         return [record.get(key) for record in reply.content.metric_records.values()]
+
+
+def _upload(reply: Message) -> bytes | None:
+    records = reply.content.array_records.values() if reply.has_content() else ()
+    return next(map(envelope.from_record, records), None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from threading import Event
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -16,8 +17,11 @@ from fedahp_flower.envelope import GREETING, OURS
 from fedahp_flower.other_mods import refuse_privacy_mods
 
 _LOSS_KEYS = ("train_loss", "train-loss", "loss")
+_ACCURACY_KEYS = ("train_accuracy", "train-accuracy", "train_acc", "accuracy")
 _LEGACY_STATUS = ("fitres.status", "evaluateres.status")
 _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")
+#: Whether this process has trained before. Ray ships a new copy of the mod with each message.
+_warm = Event()
 
 
 class FedAHPMod:
@@ -65,16 +69,19 @@ class FedAHPMod:
         if notes["train"]:
             key = _arrays_key(content)
             trained = client.layout.crop(naming.state(content.array_records[key]))
-            losses = (metrics[k] for k in _LOSS_KEYS if isinstance(metrics.get(k), int | float))
+            accuracy = _first_number(metrics, _ACCURACY_KEYS)
             upload = client.send(
                 trained,
                 num_examples=weight,
-                loss=next(losses, None),
+                loss=_first_number(metrics, _LOSS_KEYS),
                 grad_norm=meter.mean,
                 seconds=seconds,
+                metrics=None if accuracy is None else {"accuracy": accuracy},
             )
             elapsed = round(time.perf_counter() - arrival, 3)
-            sealed = envelope.seal(upload, compact=loader.used, seconds=elapsed)
+            cold = {} if _warm.is_set() else {"cold": True}
+            _warm.set()
+            sealed = envelope.seal(upload, compact=loader.used, seconds=elapsed, **cold)
             content[key] = envelope.as_record(sealed)
         else:
             score = envelope.seal(client.send_score(metrics, num_examples=weight))
@@ -106,6 +113,10 @@ def _metrics(content: RecordDict) -> dict[str, Any]:
     records: list[Any] = [content[key] for key in _LEGACY_METRICS if key in content]
     records += content.metric_records.values()
     return {name: value for record in records for name, value in record.items()}
+
+
+def _first_number(metrics: dict[str, Any], keys: Iterable[str]) -> float | None:
+    return next((metrics[k] for k in keys if isinstance(metrics.get(k), int | float)), None)
 
 
 def _arrays_key(content: RecordDict) -> str:

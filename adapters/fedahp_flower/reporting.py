@@ -41,6 +41,9 @@ def say_loader(run: ahp.Run, compact: bool) -> None:
             "load with fedahp_plugins.load_state_dict to save local compute too"
         )
         run.say("padded-handler", message, once=True)
+        if run.config.stragglers:
+            message = "for the same reason, a sub-model helps a thin link, but no slow processor"
+            run.say("padded-sub-models", message, once=True)
 
 
 class FinalReport:

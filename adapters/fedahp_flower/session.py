@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import Any
@@ -18,6 +19,7 @@ from fedahp_flower.arrays import same_arrays
 from fedahp_flower.optimizers import COMPRESSION, ServerOptimizer
 from fedahp_flower.roster import Roster
 from fedahp_flower.settings import Settings
+from fedahp_flower.stopwatch import Stopwatch
 
 #: The app's own evaluation of a round's arrays: what it returned, and that as metrics.
 Evaluate = Callable[[int, ArrayRecord], tuple[Any, Mapping[str, Any] | None]]
@@ -57,6 +59,8 @@ class Session:
             paddable=True,
         )
         self._roster = Roster(self.server.forget)
+        self._stopwatch = Stopwatch()
+        self._seconds: dict[int, float] = {}
         self._resumed_after = self.server.run.round
         if self._resumed_after:
             log(INFO, "FedAHP: the checkpoint holds round %d, so we skip to its end", self.round)
@@ -116,6 +120,18 @@ class Session:
         notes = {"train": train, "weight": weight_key, **self._naming_notes()}
         return {n: envelope.seal(send(i), **notes) for n, i in zip(nodes, ids, strict=True)}
 
+    def timed(self, grid: Any) -> Any:
+        """The grid to send through. Only sub-models need a change to Flower's way of waiting."""
+        return self._stopwatch.watching(grid) if self.server.config.stragglers else grid
+
+    def note_times(self, uploads: Mapping[int, object]) -> None:
+        """Before `receive`, since one node's time is judged beside the others'."""
+        notes = {}
+        for node, data in uploads.items():
+            with suppress(ahp.MessageError):  # `receive` reports it
+                notes[node] = envelope.unseal(data)[1]
+        self._seconds = self._stopwatch.seconds(notes)
+
     def receive(self, node: int, data: object, train: bool) -> ahp.FedAHPError | None:
         """Take a node's reply, or log and return why it cannot be used."""
         if train and not self._open:
@@ -124,9 +140,7 @@ class Session:
             payload, notes = envelope.unseal(data)
             client_id = self._roster.ids.get(node, f"node-{node}")
             if train:
-                # Replies reach a strategy all at once, so only the node can time its part.
-                seconds = notes.get("seconds")
-                self.server.receive(client_id, payload, seconds if type(seconds) is float else None)
+                self.server.receive(client_id, payload, self._seconds.get(node))
                 reporting.say_loader(self.server.run, bool(notes.get("compact")))
             else:
                 self.server.receive_score(client_id, payload)
