@@ -33,6 +33,7 @@ class Coordinator:
         if inputs is None:
             inputs = example_inputs(job.data, model)
         self.server = ahp.Server(model, inputs, config, [*job.plugins, *plugins])
+        self._inputs, self._export = inputs, job.export
         self.reports: list[ahp.RoundReport] = []
         self._tested_version: int | None = None
 
@@ -41,11 +42,11 @@ class Coordinator:
         """Between rounds, this is also FedML's index of the next. A checkpoint sets it."""
         return self.server.run.round
 
-    def begin_round(self, cohort: Sequence[int]) -> None:
+    def begin_round(self, cohort: Sequence[ahp.ClientId]) -> None:
         self._args.round_idx = self.rounds_ended
         self.server.begin_round(cohort)
 
-    def receive(self, client_id: int, reply: bytes | str, seconds: float) -> None:
+    def receive(self, client_id: ahp.ClientId, reply: bytes | str, seconds: float) -> None:
         """Take an upload, or a client's reason for having none."""
         if isinstance(reply, bytes):
             try:
@@ -67,6 +68,11 @@ class Coordinator:
         if self.server.run.version != self._tested_version:
             self._args.round_idx = self._args.comm_round - 1
             self._evaluate(model)
+        if self._export:
+            try:
+                ahp.export_model(model, self._inputs, self._export)
+            except ahp.ModelError as error:  # the weights are saved, and clients await the model
+                logger.warning("%s", error)
 
     def _evaluate(self, model: nn.Module) -> Any:
         layout = self.server.run.layout

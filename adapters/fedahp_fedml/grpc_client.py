@@ -14,6 +14,7 @@ from fedml.cross_silo.client.message_define import MyMessage
 
 import fedahp_plugins as ahp
 from fedahp_fedml import envelopes, silo
+from fedahp_fedml.inbox import Inbox
 from fedahp_fedml.job import Job
 from fedahp_fedml.weights import Weights
 
@@ -24,6 +25,7 @@ class ClientManager(ClientMasterManager):  # type: ignore[misc]
         super().__init__(
             args, _Training(job, trainer), args.comm, args.rank, args.worker_num, args.backend
         )
+        self._inbox = Inbox(self.com_manager.grpc_servicer)
         self._token, self._ticket = os.urandom(4), b""
         self._server_stopped = False
 
@@ -84,12 +86,12 @@ class _Training(TrainerDistAdapter):  # type: ignore[misc]
             trainer,
         )
         self._job, self._weights = job, Weights(self.trainer.trainer)
-        # One for the process, whichever client it serves: it holds the last model.
+        # One for the process, whichever client it serves: it holds the last model. Each
+        # download says under which id it answers.
         self._client = ahp.Client(None, job.client_plugins)
         self._problem: str | None = None
 
     def update_dataset(self, client_index: int) -> None:
-        self._client.client_id = client_index
         self.trainer.update_dataset(client_index)  # FedML's takes client 0 for "none given"
 
     def update_model(self, download: bytes) -> None:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import queue
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from fedml.core.distributed.communication.grpc import grpc_server
 from fedml.core.distributed.communication.message import Message
 from fedml.cross_silo.server.fedml_server_manager import FedMLServerManager
 from fedml.cross_silo.server.message_define import MyMessage
@@ -19,6 +17,7 @@ from fedml.ml.aggregator.aggregator_creator import create_server_aggregator
 import fedahp_plugins as ahp
 from fedahp_fedml import envelopes, scores
 from fedahp_fedml.coordinator import Coordinator
+from fedahp_fedml.inbox import Inbox
 from fedahp_fedml.job import Job
 from fedahp_fedml.refusals import refuse_state_that_cannot_move
 from fedahp_fedml.weights import Weights
@@ -43,8 +42,10 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         self._server = self.coordinator.server
         refuse_state_that_cannot_move(job, self._server)
         super().__init__(args, wrapped, args.comm, args.rank, args.worker_num, args.backend)
-        self._inbox = _Inbox(self.com_manager.grpc_servicer)
+        self._inbox = Inbox(self.com_manager.grpc_servicer)
+        #: By rank: whose data the process trains on, and the id that our server knows it by.
         self._served: dict[int, int] = {}
+        self._ids: dict[int, ahp.ClientId] = {}
         self._tokens: dict[int, bytes] = {}
         self._awaited: dict[int, _Awaited] = {}
         self._final: dict[int, bytes] = {}
@@ -92,13 +93,13 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
             return  # it answers a download from before a restart, and the right answer will follow
         seconds = self._inbox.arrival - self._awaited.pop(rank).since
         reply = message.get(MyMessage.MSG_ARG_KEY_MODEL_PARAMS)
-        self.coordinator.receive(self._served[rank], reply, seconds)
+        self.coordinator.receive(self._ids[rank], reply, seconds)
         if not self._awaited:
             self.coordinator.end_round()
             self._go_on()
 
     def prepare_final_downloads(self) -> None:
-        self._final = {r: self._server.send_evaluation(c) for r, c in self._served.items()}
+        self._final = {r: self._server.send_evaluation(c) for r, c in self._ids.items()}
 
     def _go_on(self) -> None:
         index = self.coordinator.rounds_ended
@@ -106,12 +107,15 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         cohort = self.aggregator.data_silo_selection(
             max(index - 1, 0), self.args.client_num_in_total, len(self.client_real_ids)
         )
-        served = dict(zip(self.client_real_ids, map(int, cohort), strict=True))
-        self._server.hand_over({old: served[rank] for rank, old in self._served.items()})
-        self._served = served
+        self._served = dict(zip(self.client_real_ids, map(int, cohort), strict=True))
+        ids: dict[int, ahp.ClientId] = dict(self._served)
+        if self._server.config.stragglers and len(ids) < self.args.client_num_in_total:
+            ids = {rank: f"rank-{rank}" for rank in ids}  # a speed stays with the process
+        self._server.hand_over({old: ids[rank] for rank, old in self._ids.items()})
+        self._ids = ids
         if index < self.round_num:
-            self.coordinator.begin_round(list(served.values()))
-            for rank in served:
+            self.coordinator.begin_round(list(ids.values()))
+            for rank in ids:
                 self._send_download(rank)
         else:
             self.coordinator.finish()
@@ -119,7 +123,7 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
                 self._post(rank, download, self.round_num, ticket=b"")
 
     def _send_download(self, rank: int) -> None:
-        download = self._server.send(self._served[rank])
+        download = self._server.send(self._ids[rank])
         self._awaited[rank] = _Awaited(os.urandom(4), time.monotonic())
         self._post(rank, download, self.args.round_idx, self._awaited[rank].ticket)
 
@@ -146,23 +150,3 @@ class _Delivery:
     @ahp.hookimpl
     def on_finish(self) -> None:
         self._manager.prepare_final_downloads()
-
-
-class _Inbox(queue.Queue[Any]):
-    """Notes when each message arrived: its wait behind the others is not that client's time."""
-
-    def __init__(self, servicer: Any) -> None:
-        super().__init__()
-        #: Of the message that was taken last.
-        self.arrival = 0.0
-        with grpc_server.lock:
-            while not servicer.message_q.empty():
-                self.put(servicer.message_q.get())
-            servicer.message_q = self
-
-    def _put(self, item: Any) -> None:
-        super()._put((time.monotonic(), item))
-
-    def _get(self) -> Any:
-        self.arrival, item = super()._get()
-        return item

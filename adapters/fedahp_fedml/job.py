@@ -30,6 +30,8 @@ class Job:
     data: Dataset
     model: nn.Module
     config: ahp.Config
+    #: A folder for the compact final model.
+    export: str | None
     example_inputs: Any
     plugins: tuple[object, ...]
 

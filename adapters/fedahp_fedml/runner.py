@@ -11,7 +11,7 @@ import fedahp_plugins as ahp
 from fedahp_fedml.coordinator import Coordinator
 from fedahp_fedml.job import Dataset, Job
 from fedahp_fedml.refusals import refuse_unserved
-from fedahp_fedml.section import read_config
+from fedahp_fedml.section import read_section
 
 
 class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
@@ -35,14 +35,16 @@ class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
         plugins: Iterable[object] = (),
     ) -> None:
         self._coordinator: Coordinator | None = None
-        config = read_config(args)
-        if config is None:
+        section = read_section(args)
+        if section is None:
             super().__init__(
                 args, device, dataset, model, client_trainer, server_aggregator, algorithm_flow
             )
             return
+        config, export = section
         refuse_unserved(args, config, dataset, model, server_aggregator, algorithm_flow)
-        job = Job(args, device, Dataset(*dataset), model, config, example_inputs, tuple(plugins))
+        data = Dataset(*dataset)
+        job = Job(args, device, data, model, config, export, example_inputs, tuple(plugins))
         # As in FedML, a process imports only its own mode, which is slow enough.
         if args.training_type == "simulation":
             from fedahp_fedml.simulator import Simulator

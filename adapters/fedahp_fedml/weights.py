@@ -29,6 +29,7 @@ class Weights:
                 "self.model.state_dict(), or a part of it."
             )
         self._names = list(given)
+        self._parameters = dict(self.model.named_parameters())
 
     @property
     def model(self) -> nn.Module:
@@ -47,9 +48,10 @@ class Weights:
         held = self.model.state_dict()
         resized = {n: t for n, t in shared.items() if n in held and held[n].shape != t.shape}
         if resized:
-            before = dict(self.model.named_parameters())
             ahp.load_state_dict(self.model, resized, strict=False)
-            self._follow({before[name]: p for name, p in self.model.named_parameters()})
+        # Since our last load, as the simulator's aggregator may have resized the same model.
+        before, self._parameters = self._parameters, dict(self.model.named_parameters())
+        self._follow({before[n]: p for n, p in self._parameters.items() if n in before})
         state = {**held, **shared}
         self.owner.set_model_params(OrderedDict((name, state[name]) for name in self._names))
 

@@ -5,14 +5,26 @@ It prints a line "TRACE {json}" for each thing that its parts see, and saves its
 
 import json
 import os
+import time
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import fedml
 import torch
 from fedml.core import ClientTrainer, ServerAggregator
+from fedml.cross_silo.server import fedml_server_manager
 
 from fedahp_fedml import FedAHPRunner
 from tests.fedml import task
+
+WHOLE = task.size(task.make_model())
+
+
+def use_virtual_clock():
+    """Only sleeping takes time, and it takes no real time."""
+    now = [0.0]
+    time.time = time.perf_counter = lambda: now[0]
+    time.sleep = lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 
 def trace(what, **facts):
@@ -39,6 +51,9 @@ class Trainer(PlainWeights, ClientTrainer):
         client = len(train_data) - 2
         trace("train", round=args.round_idx, client=client, size=task.size(self.model))
         loss = task.fit(self.model, train_data, self.optimizer)
+        # A process's speed in cross-silo, and a client's in the simulator.
+        seconds = args.app.get("seconds", {}).get(args.rank or client, 0)
+        time.sleep(seconds * task.size(self.model) / WHOLE)
         fault = args.app.get("faults", {}).get(f"train {args.round_idx} {client}")
         if fault == "nan":
             self.model[0].weight.data.fill_(torch.nan)
@@ -108,6 +123,10 @@ def main():
     runner = fedml.FedMLRunner(*parts) if app.get("plain") else FedAHPRunner(*parts, **extras)
     if getattr(runner, "server", None):
         trace("config", **runner.server.config.model_dump())
+    if app.get("virtual_clock"):
+        use_virtual_clock()
+    if app.get("no_lingering"):  # FedML's server sleeps for 5 s after its last message
+        fedml_server_manager.time = SimpleNamespace(time=time.time, sleep=lambda _: None)
     runner.run()
     for report in getattr(runner, "reports", ()):
         trace("report", **asdict(report))

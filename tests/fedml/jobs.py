@@ -122,12 +122,18 @@ class Program:
 
 
 class Silos:
-    """A server, of rank 0, and two client processes. With `counted`, relays lie between them."""
+    """A server, of rank 0, and two client processes.
 
-    def __init__(self, launcher, directory, counted=False):
+    With `counted` or `mbit`, relays lie between them. `mbit` limits what reaches each rank.
+    """
+
+    def __init__(self, launcher, directory, counted=False, mbit=None):
         self._launcher, self._directory = launcher, directory
         self._ports = [free_port() for _ in range(3)]
-        self._relays = [Relay(launcher.net, port) for port in self._ports] if counted else []
+        self._relays = [
+            Relay(launcher.net, port, (mbit or {}).get(rank))
+            for rank, port in enumerate(self._ports if counted or mbit else ())
+        ]
 
     def addresses(self, rank):
         """Write the ip.csv of one process, in a directory of its own."""

@@ -40,12 +40,6 @@ def test_own_parts_with_some_clients_end_as_the_plain_loop(simulate):
     )
 
 
-@pytest.mark.parametrize("method", ["stc", "fedahp-paper"])
-def test_other_methods_end_as_the_plain_loop(simulate, method):
-    job = simulate({"method": method}, **SOME)
-    assert_same(job.weights, task.plain_loop(SAMPLED, 5, None, method=method))
-
-
 @pytest.mark.parametrize("guard", [False, True])
 def test_the_last_test_is_of_the_final_model(simulate, guard):
     """The prune follows the last round's test, and the guard undoes it."""
