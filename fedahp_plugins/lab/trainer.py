@@ -16,6 +16,7 @@ from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.experiment import Experiment
 
 _EVALUATION_BATCH = 250
+_MIN_NORMED_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,8 @@ class Trainer:
         torch.manual_seed(int(rng.integers(2**63)))
         losses, hits = [], []
         for _ in range(experiment.epochs):
-            batches = list(
-                torch.from_numpy(rng.permutation(len(shard))).split(experiment.batch_size)
-            )
-            if len(batches[-1]) == 1 < len(batches[0]):  # BatchNorm cannot train on one example
-                batches[-2:] = [torch.cat(batches[-2:])]
-            for batch in batches:
+            order = torch.from_numpy(rng.permutation(len(shard))).to(self.device)
+            for batch in order.split(self.batch_sizes(model, len(shard))):
                 optimizer.zero_grad()
                 logits, targets = model(inputs[batch]), labels[batch]
                 loss = cross_entropy(logits, targets)
@@ -80,6 +77,15 @@ class Trainer:
             "loss": float(torch.stack(losses).mean()),
             "accuracy": float(torch.cat(hits).float().mean()),
         }
+
+    def batch_sizes(self, model: nn.Module, count: int) -> list[int]:
+        """A very short last batch joins the one before: under BatchNorm it can wreck a round."""
+        size = self.experiment.batch_size
+        normed = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+        whole, rest = divmod(count, size)
+        if whole and rest < (_MIN_NORMED_BATCH if normed else 2):
+            return [size] * (whole - 1) + [size + rest]
+        return [size] * whole + [rest]
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module, images: Images) -> dict[str, float]:
