@@ -127,7 +127,7 @@ class Writer:
             self._numbers(gaps, (size - count) / count)
 
     def _numbers(self, values: Ints, mean: float) -> None:
-        classes = (np.searchsorted(_CLASS_STARTS, values, "right") - 1).astype(np.int32)
+        classes = _classes(values)
         for part, model in _adaptive(classes, mean):
             self._coder.encode(classes[part], model)
         offsets = values - _CLASS_STARTS[classes]
@@ -219,6 +219,13 @@ class Reader:
             return self._coder.decode(*arguments)
         except AssertionError as error:  # constriction's word for an impossible stream
             raise damaged("its coded stream is invalid") from error
+
+
+def _classes(values: Ints) -> NDArray[np.int32]:
+    """From 2 up, a class is a float's exponent and first fraction bit: far faster than a search."""
+    classes = (values.astype(np.float64).view(np.int64) >> 51).astype(np.int32) - 2 * 1023
+    np.maximum(classes, values == 1, out=classes)
+    return classes
 
 
 def _mean_of(level: int) -> float:
