@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from fedahp_plugins.errors import MessageError, UsageError
 from fedahp_plugins.files import replacing
@@ -17,8 +18,23 @@ from fedahp_plugins.wire.packing import pack, unpack
 Scores = dict[str, tuple[int, dict[str, float]]]
 
 
+class Attachment(Protocol):
+    """A host's own state, as plain data with tensors, to save and restore with the server's."""
+
+    def dump(self) -> dict[str, Any]: ...
+
+    def load(self, data: Mapping[str, Any]) -> None:
+        """Take all of it, or raise and change nothing."""
+
+
 def save(
-    path: Path, run_id: bytes, run: Run, shared: SharedModel, plugins: Plugins, scores: Scores
+    path: Path,
+    run_id: bytes,
+    run: Run,
+    shared: SharedModel,
+    plugins: Plugins,
+    scores: Scores,
+    attachment: Attachment | None,
 ) -> None:
     contents = {
         "run_id": run_id,
@@ -30,11 +46,15 @@ def save(
         "plugins": plugins.dump(),
         "scores": scores,
     }
+    if attachment is not None:
+        contents["attachment"] = attachment.dump()
     with replacing(path) as partial, partial.open("wb") as file:
         file.writelines(seal_in_parts(Kind.CHECKPOINT, contents))
 
 
-def restore(path: Path, run: Run, shared: SharedModel, plugins: Plugins) -> tuple[bytes, Scores]:
+def restore(
+    path: Path, run: Run, shared: SharedModel, plugins: Plugins, attachment: Attachment | None
+) -> tuple[bytes, Scores]:
     """Load all of the checkpoint, or raise and change nothing."""
     try:
         contents = unseal(path.read_bytes(), Kind.CHECKPOINT)[1]
@@ -56,6 +76,8 @@ def restore(path: Path, run: Run, shared: SharedModel, plugins: Plugins) -> tupl
             shared.adopt(shared.parse(contents["version"]))
             plugins.states = dict(contents["plugins"])
             run.load(contents["run"])
+            if attachment is not None and "attachment" in contents:
+                attachment.load(contents["attachment"])
             return result
     except BaseException:
         shared.origins, shared.tables = start

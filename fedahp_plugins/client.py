@@ -64,6 +64,11 @@ class Client:
             raise UsageError("This client has no model yet. Call receive first.")
         return self._held.edition.layout
 
+    @property
+    def has_state(self) -> bool:
+        """Whether a plugin keeps something here, which no download could bring back."""
+        return any(self._plugins.states.values())
+
     def receive(self, download: bytes) -> Tensors:
         """The state dict to load, with `fedahp_plugins.load_state_dict`."""
         header, body = DownloadHeader.unseal(self._own_part(download))

@@ -34,7 +34,8 @@ class Server:
 
     `example_inputs` is a tuple of arguments for `forward`, or a dict of them. With `paddable`,
     only layers whose zero-padded form computes and trains the same are pruned: for hosts whose
-    users load weights into their original model class.
+    users load weights into their original model class. A host's `attachment` is saved and
+    restored with each checkpoint.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Server:
         plugins: Iterable[object] = (),
         *,
         paddable: bool = False,
+        attachment: checkpoint.Attachment | None = None,
     ) -> None:
         if not isinstance(config, Config | None):
             raise ConfigError(f"config is a {type(config).__name__}. Pass Config(**options).")
@@ -56,6 +58,7 @@ class Server:
         self._run_id = os.urandom(RUN_BYTES)
         self._exchanges = Exchanges(self.run, self._shared, self._plugins, self._run_id)
         self._cohort: set[str] | None = None
+        self._attachment = attachment
         if self.config.checkpoint and Path(self.config.checkpoint).exists():
             self.restore(self.config.checkpoint)
             self.run.say("resume", f"resumed after round {self.run.round} from the checkpoint")
@@ -167,14 +170,14 @@ class Server:
     def save(self, path: PathLike) -> None:
         """Write a checkpoint. A crash meanwhile leaves the previous one whole."""
         self._require_between_rounds("save")
-        checkpoint.save(
-            Path(path), self._run_id, self.run, self._shared, self._plugins, self._exchanges.scores
-        )
+        parts = self.run, self._shared, self._plugins
+        checkpoint.save(Path(path), self._run_id, *parts, self._exchanges.scores, self._attachment)
 
     def restore(self, path: PathLike) -> None:
         """Go on from a checkpoint of a server built the same way. Clients get a full download."""
-        self._run_id, scores = checkpoint.restore(Path(path), self.run, self._shared, self._plugins)
-        self._exchanges = Exchanges(self.run, self._shared, self._plugins, self._run_id)
+        parts = self.run, self._shared, self._plugins
+        self._run_id, scores = checkpoint.restore(Path(path), *parts, self._attachment)
+        self._exchanges = Exchanges(*parts, self._run_id)
         self._exchanges.scores, self._cohort = scores, None
 
     def _aggregate(self) -> None:

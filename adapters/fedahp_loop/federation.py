@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import fedahp_plugins as ahp
+from fedahp_loop.clients import Clients
 from fedahp_plugins import ClientId
 
 logger = logging.getLogger("fedahp")
@@ -27,12 +28,15 @@ class Federation:
         plugins: Iterable[object] = (),
     ) -> None:
         plugins = list(plugins)
-        self.server = ahp.Server(model, example_inputs, config, plugins)
-        self._client_plugins = [*self.server.config.plugins, *plugins]
-        self._clients: dict[str, ahp.Client] = {}
+        named = config.plugins if isinstance(config, ahp.Config) else ()
+        self._clients = Clients([*named, *plugins])
+        self.server = ahp.Server(model, example_inputs, config, plugins, attachment=self._clients)
         self._template = ahp.copy_model(model)
-        #: Each client's own copy of the tensors that the option `local_keys` names.
-        self.local_states: dict[str, dict[str, Tensor]] = {}
+
+    @property
+    def local_states(self) -> dict[str, dict[str, Tensor]]:
+        """Each client's own copy of the tensors that the option `local_keys` names."""
+        return self._clients.local_states
 
     @property
     def model(self) -> nn.Module:
@@ -57,6 +61,7 @@ class Federation:
                 results = self._revised(list(results))
             for result in results:
                 self._upload(*result)
+                del result  # else this model would stay while the next one trains
             return server.end_round(evaluate)
         except BaseException:
             server.abandon_round()
@@ -70,11 +75,11 @@ class Federation:
 
     def _train(self, client_id: ClientId, train: Train) -> _Result:
         key = str(client_id)
-        if key not in self._clients:
-            self._clients[key] = ahp.Client(client_id, self._client_plugins)
-        shared = self._clients[key].receive(self.server.send(client_id))
+        shared = self._clients[client_id].receive(self.server.send(client_id))
         model = ahp.copy_model(self._template).train()
         ahp.load_state_dict(model, shared | self.local_states.get(key, {}), strict=False)
+        shared_names = set(shared)
+        del shared  # a whole model, which training may need the room of
         start = time.perf_counter()
         with ahp.GradientMeter() as meter:
             result = train(client_id, model)
@@ -86,24 +91,24 @@ class Federation:
         facts = dict(zip(("num_examples", "loss", "metrics"), result, strict=False))
         facts |= {"grad_norm": meter.mean, "seconds": time.perf_counter() - start}
         state = model.state_dict()
-        self.local_states[key] = {name: t for name, t in state.items() if name not in shared}
+        self.local_states[key] = {n: t for n, t in state.items() if n not in shared_names}
         return client_id, state, facts
 
     def _revised(self, results: list[_Result]) -> list[_Result]:
         previews = {}
         for client_id, state, facts in results:
             try:
-                client = self._clients[str(client_id)]
+                client = self._clients[client_id]
                 previews[client_id] = client.preview(state, facts["loss"], facts["grad_norm"])
             except ahp.MessageError:
                 continue  # its upload fails for the same reason, and is logged then
         for client_id, revision in self.server.revise(previews).items():
-            self._clients[str(client_id)].revise(revision)
+            self._clients[client_id].revise(revision)
         return results
 
     def _upload(self, client_id: ClientId, state: dict[str, Tensor], facts: dict[str, Any]) -> None:
         try:
-            upload = self._clients[str(client_id)].send(state, **facts)
+            upload = self._clients[client_id].send(state, **facts)
             self.server.receive(client_id, upload, seconds=facts["seconds"])
         except ahp.MessageError as error:
             logger.warning("client %r is left out of this round: %s", client_id, error)

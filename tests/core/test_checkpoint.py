@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import fedahp_plugins as ahp
 from tests import support
@@ -20,12 +21,20 @@ def go_on(run, until):
     return run
 
 
-@pytest.mark.parametrize("method", ["fedahp", "fedahp-paper", "fedavg"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"method": method} for method in ("fedahp", "fedahp-paper", "fedavg", "stc")),
+        {"method": "lotteryfl", "lottery_accuracy": 0.1},
+        {"local_keys": ["1.*"]},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("stop", [2, 7])
-def test_a_resumed_loop_ends_bit_for_bit_as_an_unbroken_one(tmp_path, method, stop):
+def test_a_resumed_loop_ends_bit_for_bit_as_an_unbroken_one(tmp_path, options, stop):
     def build(**more):
         model = support.mlp(128, norm=True)
-        return support.federation(model, method=method, patience=2, guard_rounds=3, **more)
+        return support.federation(model, patience=2, guard_rounds=3, **options, **more)
 
     go_on(build(checkpoint=tmp_path / "run.ckpt"), stop)
     resumed = build(checkpoint=tmp_path / "run.ckpt")
@@ -33,6 +42,31 @@ def test_a_resumed_loop_ends_bit_for_bit_as_an_unbroken_one(tmp_path, method, st
     support.assert_same(
         go_on(resumed, 11).finish().state_dict(), go_on(build(), 11).finish().state_dict()
     )
+
+
+def test_restoring_by_hand_takes_the_loops_clients_back_too(tmp_path):
+    run = go_on(support.federation(support.mlp(norm=True), method="stc", local_keys=["1.*"]), 3)
+    run.server.save(tmp_path / "a")
+    first = support.weights(go_on(run, 6).model)
+    run.server.restore(tmp_path / "a")
+    support.assert_same(go_on(run, 6).model.state_dict(), first)
+
+
+def test_a_loop_and_a_bare_server_open_each_others_checkpoints(tmp_path):
+    run = support.federation(support.mlp(norm=True))
+    run.server.restore(SAMPLES / "v1" / "checkpoint")
+    go_on(run, 4).server.save(tmp_path / "a")
+    assert support.server(support.mlp(norm=True), checkpoint=tmp_path / "a").run.round == 4
+
+
+def test_a_local_tensor_that_cannot_be_stored_does_not_spoil_the_checkpoint(tmp_path):
+    model = support.mlp()
+    model.register_buffer("phase", torch.ones(2, dtype=torch.complex64))
+    options = {"local_keys": ["phase", "2.bias"], "checkpoint": tmp_path / "a"}
+    go_on(support.federation(model, **options), 1)
+    resumed = support.federation(model, **options)
+    assert list(resumed.local_states["0"]) == ["2.bias"]
+    assert go_on(resumed, 2).server.run.round == 2
 
 
 def test_clients_outlive_a_server_that_lost_a_round(tmp_path):
