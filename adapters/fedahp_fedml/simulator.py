@@ -19,6 +19,8 @@ from fedahp_fedml.job import Job
 from fedahp_fedml.weights import Weights
 
 _WANDB_NAMES = {"accuracy": "Acc", "loss": "Loss", "precision": "Pre", "recall": "Rec"}
+#: Clients stay in memory as they are while they hold no more weights than this between them.
+_MAX_LIVE_WEIGHTS = 1 << 28
 
 
 class Simulator(FedAvgAPI):  # type: ignore[misc]
@@ -34,8 +36,11 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         self._aggregator = scores.with_test_data(job, aggregator) if aggregator else None
         users = [Weights(aggregator), self._weights] if aggregator else [self._weights]
         self.coordinator = Coordinator(job, users, self._test)
-        # Compressed, since a simulation can have thousands of clients.
-        self._clients: dict[int, bytes] = {}
+        # The rest are compressed, which takes time, but a simulation can have thousands.
+        weights = sum(tensor.numel() for tensor in job.model.state_dict().values())
+        self._max_live = _MAX_LIVE_WEIGHTS // weights
+        self._live: dict[int, ahp.Client] = {}
+        self._stored: dict[int, bytes] = {}
         self._initial_local = self._local_tensors()
         self._local: dict[int, dict[str, Tensor]] = {}
 
@@ -54,17 +59,24 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
 
     def _exchange(self, client_id: int, download: bytes) -> None:
         job, data = self._job, self._job.data
-        if client_id in self._clients:
-            client = ahp.Client.from_bytes(self._clients[client_id], job.client_plugins)
-        else:
-            client = ahp.Client(client_id, job.client_plugins)
-        start = time.perf_counter()
+        client, start = self._client(client_id), time.perf_counter()
         self._become(client_id)
         self._weights.load(client.receive(download))
         size = data.sizes[client_id]
         reply = silo.train(job, self._trainer, client, data.local_train[client_id], size)
         self.coordinator.receive(client_id, reply, time.perf_counter() - start)
-        self._clients[client_id], self._local[client_id] = client.to_bytes(), self._local_tensors()
+        self._local[client_id] = self._local_tensors()
+        if client_id not in self._live:
+            self._stored[client_id] = client.to_bytes()
+
+    def _client(self, client_id: int) -> ahp.Client:
+        plugins = self._job.client_plugins
+        if client_id in self._stored:
+            return ahp.Client.from_bytes(self._stored[client_id], plugins)
+        client = self._live.get(client_id) or ahp.Client(client_id, plugins)
+        if len(self._live) < self._max_live:
+            self._live[client_id] = client
+        return client
 
     def _become(self, client_id: int) -> None:
         """One trainer and one model stand for every client in turn."""

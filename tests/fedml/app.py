@@ -14,7 +14,7 @@ import torch
 from fedml.core import ClientTrainer, ServerAggregator
 from fedml.cross_silo.server import fedml_server_manager
 
-from fedahp_fedml import FedAHPRunner
+from fedahp_fedml import FedAHPRunner, simulator
 from tests.fedml import task
 
 WHOLE = task.size(task.make_model())
@@ -119,6 +119,7 @@ def main():
         extras["example_inputs"] = (torch.zeros(1, 1, 6, 6),)
     if app.get("flow"):
         extras["algorithm_flow"] = object()
+    simulator._MAX_LIVE_WEIGHTS = 3 * WHOLE  # room for two clients, so that the others are stored
     parts = args, torch.device("cpu"), dataset, model, trainer, aggregator
     runner = fedml.FedMLRunner(*parts) if app.get("plain") else FedAHPRunner(*parts, **extras)
     if getattr(runner, "server", None):
