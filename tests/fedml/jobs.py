@@ -19,7 +19,7 @@ EXAMPLE = ROOT / "docs/examples/fedml"
 ROUNDS = 5
 _SECONDS = 300
 
-_SETTINGS = {
+SETTINGS = {
     "training_type": "simulation",
     "backend": "sp",
     "random_seed": 0,
@@ -75,7 +75,7 @@ class Launcher:
         app = {"model_file": f"{name}.pt", **(app or {})}
         if isinstance(section, dict):
             section = yaml.safe_dump({"fedahp_args": {"fedahp": section}})
-        text = yaml.safe_dump({"common_args": _SETTINGS | settings | {"app": app}})
+        text = yaml.safe_dump({"common_args": SETTINGS | settings | {"app": app}})
         name.with_suffix(".yaml").write_text(text + section)
         program = self.start(directory, APP, *flags(f"{name}.yaml", rank))
         program.model_file = app["model_file"]
