@@ -1,11 +1,13 @@
 """Train a workload with another codec, on the partitions, cohorts and weights of `fedahp run`.
 
-    pip install 'numpy<2' nncodec srrcomp    # in an environment of its own
-    python -m tests.benchmarks.peers fashion nncodec --up -22 --down -28
+    pip install 'numpy<2' nncodec srrcomp bitsandbytes    # in an environment of its own
+    python -m tests.benchmarks.peers fashion nncodec --up -22 --down -28 --log runs/nncodec.jsonl
 
-Differences travel both ways, and each sender adds its last error to its next message. A client
-that missed rounds is charged the cheaper of the missed differences and the whole model. In the
-peer's favour, it then holds the exact published model, and buffers travel as float16.
+Differences travel both ways, and under NNCodec each sender adds its last error to its next
+message. A client that missed rounds is charged the cheaper of the missed differences and the whole
+model. In the peer's favour, it then holds the exact published model, and buffers travel as float16.
+NVFlare's filter needs a GPU below 16 bits, so we make its calls to bitsandbytes ourselves. It sends
+the whole model down.
 """
 
 import argparse
@@ -14,12 +16,16 @@ import io
 import json
 import tempfile
 import time
-from statistics import fmean
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
+from fedahp_plugins import RoundReport
 from fedahp_plugins.lab.experiment import workload
+from fedahp_plugins.lab.logs import read_runs
 from fedahp_plugins.lab.task import Task
+from fedahp_plugins.policies.run_log import LOG_FORMAT
 
 
 def nncodec(tensors, qp):
@@ -51,6 +57,21 @@ def eden(tensors, bits):
     return {n: p.view(t.shape) for (n, t), p in zip(tensors.items(), pieces, strict=True)}, length
 
 
+def nvflare(tensors, bits):
+    from bitsandbytes import functional
+
+    decoded, length = {}, 0
+    for name, tensor in tensors.items():
+        if bits == 4:
+            packed, state = functional.quantize_4bit(tensor.contiguous(), quant_type="nf4")
+            decoded[name] = functional.dequantize_4bit(packed, state).view(tensor.shape)
+        else:
+            packed, state = functional.quantize_blockwise(tensor.contiguous())
+            decoded[name] = functional.dequantize_blockwise(packed, state)
+        length += packed.nbytes + state.absmax.nbytes
+    return decoded, length
+
+
 def with_feedback(code, tensors, errors, setting):
     owed = {name: tensor + errors.get(name, 0) for name, tensor in tensors.items()}
     decoded, length = code(owed, setting)
@@ -59,42 +80,79 @@ def with_feedback(code, tensors, errors, setting):
     return decoded, length
 
 
-def train(task, code, up, down):
+class Publisher:
+    """The server's side: the model as clients get it, and what each download costs."""
+
+    def __init__(self, code, weights, down, first):
+        self.code, self.down, self.first, self.exact = code, down, first, weights
+        self.weights, self.whole = code(weights, first)
+        self.patches, self.last_seen, self.error = [], {}, {}
+
+    def charge(self, client):
+        seen, self.last_seen[client] = self.last_seen.get(client), len(self.patches)
+        patched = seen is not None and self.code is not nvflare
+        return min(sum(self.patches[seen:]), self.whole) if patched else self.whole
+
+    def step(self, mean):
+        if self.code is nvflare:
+            self.exact = {name: weight + mean[name] for name, weight in self.exact.items()}
+            self.weights = nvflare(self.exact, self.down)[0]
+            return
+        patch, length = with_feedback(self.code, mean, self.error, self.down)
+        self.patches.append(length)
+        self.weights = {name: weight + patch[name] for name, weight in self.weights.items()}
+        if self.code is nncodec and len(self.patches) % 5 == 0:
+            self.whole = nncodec(self.weights, self.first)[1]
+
+
+def train(task, code, up, down, first):
+    """A report for each round."""
     model, local = task.make_model(), task.make_model()
     weights = {name: p.detach().clone() for name, p in model.named_parameters()}
-    published, whole = code(weights, down) if code is nncodec else code(weights, 4)
+    server, errors = Publisher(code, weights, down, first), {}
     buffer_bytes = 2 * sum(buffer.numel() for buffer in model.buffers())
-    patches, last_seen, errors, server_error, accuracies = [], {}, {}, {}, []
-    totals = {"bytes_up": 0, "bytes_down": 0, "first_downloads": 0}
+    size = sum(tensor.numel() for tensor in model.state_dict().values())
     for number in range(1, task.experiment.rounds + 1):
         shards = {client: task.shard(client) for client in task.cohort(number)}
-        total = sum(map(len, shards.values()))
+        total, bytes_up, bytes_down = sum(map(len, shards.values())), 0, 0
         mean = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         buffers = {name: torch.zeros(buffer.shape) for name, buffer in model.named_buffers()}
         for client, shard in shards.items():
-            missed = sum(patches[last_seen[client] :]) if client in last_seen else whole
-            totals["bytes_down"] += min(missed, whole) + buffer_bytes
-            totals["first_downloads"] += 0 if client in last_seen else whole
-            last_seen[client] = len(patches)
-            local.load_state_dict(model.state_dict() | published)
+            bytes_down += server.charge(client) + buffer_bytes
+            local.load_state_dict(model.state_dict() | server.weights)
             task.trainer.train(local, shard, client, number)
-            delta = {name: p.detach() - published[name] for name, p in local.named_parameters()}
+            delta = {n: p.detach() - server.weights[n] for n, p in local.named_parameters()}
             decoded, length = with_feedback(code, delta, errors.setdefault(client, {}), up)
-            totals["bytes_up"] += length + buffer_bytes
+            bytes_up += length + buffer_bytes
             for name, tensor in [*decoded.items(), *local.named_buffers()]:
                 (mean | buffers)[name].add_(tensor, alpha=len(shard) / total)
-        patch, length = with_feedback(code, mean, server_error, down)
-        patches.append(length)
-        published = {name: weight + patch[name] for name, weight in published.items()}
-        if code is nncodec and number % 5 == 0:
-            whole = code(published, down)[1]
-        model.load_state_dict(published | buffers)
-        if number in task.last_tenth:
-            accuracies.append(task.trainer.evaluate(model, task.test)["accuracy"])
-    size = sum(tensor.numel() for tensor in model.state_dict().values())
-    float32 = 8 * size * task.experiment.cohort * task.experiment.rounds
-    saving = float32 / (totals["bytes_up"] + totals["bytes_down"])
-    return {"accuracy": fmean(accuracies), "saving": saving, **totals}
+        server.step(mean)
+        model.load_state_dict(server.weights | buffers)
+        yield RoundReport(
+            round=number,
+            bytes_up=bytes_up,
+            bytes_down=bytes_down,
+            bytes_float32=8 * size * len(shards),
+            uploads=len(shards),
+            loss=None,
+            metrics=task.evaluate(model, number),
+            parameters=sum(weight.numel() for weight in weights.values()),
+            flops=None,
+            seconds=0.0,
+            server_seconds=0.0,
+            train_seconds=0.0,
+            events=(),
+        )
+
+
+def write_log(path, config, reports):
+    """As a run log, so that `fedahp report` shows a peer beside our runs."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", buffering=1) as file:
+        start = {"record": "start", "format": LOG_FORMAT, "round": 0, "config": config}
+        print(json.dumps(start), file=file)
+        for report in reports:
+            print(json.dumps({"record": "round"} | asdict(report)), file=file)
 
 
 def time_one_way(task, code, setting):
@@ -110,23 +168,28 @@ def time_one_way(task, code, setting):
 
 
 def main():
+    peers = {"nncodec": nncodec, "eden": eden, "nvflare": nvflare}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
-    parser.add_argument("peer", choices=["nncodec", "eden"])
-    parser.add_argument("--up", type=float, required=True, help="NNCodec's qp, or EDEN's bits")
-    parser.add_argument("--down", type=float, required=True)
+    parser.add_argument("peer", choices=peers)
+    parser.add_argument("--up", type=int, required=True, help="NNCodec's qp, or the others' bits")
+    parser.add_argument("--down", type=int, required=True)
+    parser.add_argument("--first", type=int, help="for a whole model; default: as --down")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--time", action="store_true", help="only time one upload")
+    parser.add_argument("--log", type=Path, help="a new file; without it, one upload is timed")
     parser.add_argument("changes", nargs="*", metavar="OPTION=VALUE", help="to the workload")
     arguments = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     changes = dict(change.split("=") for change in arguments.changes)
     task = Task(workload(arguments.workload, **changes), arguments.seed, "cpu")
-    code = {"nncodec": nncodec, "eden": eden}[arguments.peer]
-    if arguments.time:
+    code = peers[arguments.peer]
+    if arguments.log is None:
         print(json.dumps(time_one_way(task, code, arguments.up)))
-    else:
-        print(json.dumps(train(task, code, arguments.up, arguments.down)))
+        return
+    settings = {"up": arguments.up, "down": arguments.down}
+    settings["first"] = arguments.first or arguments.down
+    write_log(arguments.log, {"method": arguments.peer} | settings, train(task, code, **settings))
+    print(json.dumps(read_runs([arguments.log])[0].totals()))
 
 
 if __name__ == "__main__":
