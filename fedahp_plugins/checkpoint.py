@@ -11,7 +11,7 @@ from fedahp_plugins.files import replacing
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.run import Run
 from fedahp_plugins.shared_model import SharedModel
-from fedahp_plugins.wire.frame import Kind, reading, seal_in_parts, unseal
+from fedahp_plugins.wire.frame import Kind, reading, seal_in_parts, unseal_file
 from fedahp_plugins.wire.layouts import describe
 from fedahp_plugins.wire.packing import pack, unpack
 
@@ -57,7 +57,8 @@ def restore(
 ) -> tuple[bytes, Scores]:
     """Load all of the checkpoint, or raise and change nothing."""
     try:
-        contents = unseal(path.read_bytes(), Kind.CHECKPOINT)[1]
+        with path.open("rb") as file:
+            contents = unseal_file(file, Kind.CHECKPOINT)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except MessageError as error:

@@ -7,15 +7,15 @@ import time
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedahp_plugins import heap
 from fedahp_plugins.errors import MessageError, PluginError, UsageError
-from fedahp_plugins.lazy import Lazy, peek
+from fedahp_plugins.lazy import Lazy, peek, view
 from fedahp_plugins.plugins import Plugins, copy_containers
 from fedahp_plugins.scoring import as_metrics
 from fedahp_plugins.structure.layout import Layout, Tensors, require_keys
@@ -84,13 +84,18 @@ class Client:
             self._plugins.call_named("on_client_receive", header.settings, download=arrived)
             supplied = {n: arrived.weights[n] for n in arrived.weights.keys() - edition.weights}
             edition.layout.check_shapes(supplied | arrived.train_from)
-            start = Lazy(arrived.weights, partial(peek, arrived.weights))
+            start = view(arrived.weights)
             start.update(arrived.train_from)
             require_keys(edition.layout, start)
         edition = replace(edition, values=edition.values | supplied)
         header = replace(header, names=None, selection=None)
         self._held = _Held(header, edition, time.time(), remembered=self._held is not None)
-        return edition.layout.state_dict(start)  # last, when the old edition's memory is free
+        heap.trim(self.layout)  # the old edition is free by now
+        # All are allocated before any is computed, so that no gaps form between them.
+        state = {s.name: torch.empty(s.shape, dtype=s.dtype) for s in self.layout.values()}
+        for name, tensor in state.items():
+            tensor.copy_(peek(start, name).detach())
+        return self.layout.with_aliases(state)
 
     def send(
         self,
@@ -106,6 +111,7 @@ class Client:
         held, arrival = self._open("train")
         if seconds is None:
             seconds = max(time.time() - arrival, 0.0)
+        heap.trim(self.layout)
         received, settings = held.edition.weights, held.header.settings
         deltas, buffers, norm = self._changes(state_dict, received)
         header = UploadHeader(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -43,6 +44,17 @@ class Lazy(dict[str, Tensor]):
         if name in self:
             self[name] = self.peek(name)
         return super().pop(name, *default)
+
+
+class Remade(Lazy):
+    """Entries are made again at every read: for tensors that nobody may edit."""
+
+    __getitem__ = Lazy.peek
+
+
+def view(tensors: Mapping[str, Tensor]) -> Lazy:
+    """A shallow copy that leaves unmade entries unmade."""
+    return Lazy(tensors, partial(peek, tensors))
 
 
 def peek(tensors: Mapping[str, Tensor], name: str) -> Tensor:

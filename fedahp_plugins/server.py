@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from fedahp_plugins import checkpoint
+from fedahp_plugins import checkpoint, heap
 from fedahp_plugins.config import Config
 from fedahp_plugins.errors import ConfigError, UsageError
 from fedahp_plugins.exchanges import Exchanges
 from fedahp_plugins.files import PathLike
+from fedahp_plugins.lazy import view
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.policies import plugin_names
 from fedahp_plugins.report import RoundReport
@@ -183,9 +184,11 @@ class Server:
     def _aggregate(self) -> None:
         previous = self.run.weights
         aggregation = Aggregation(
-            self.run.receipts, self._exchanges.updates, previous, dict(previous)
+            self.run.receipts, self._exchanges.updates, previous, view(previous)
         )
+        heap.trim(self.run.layout)
         self._plugins.call("on_aggregate", run=self.run, aggregation=aggregation)
+        heap.trim(self.run.layout)
         self._shared.publish(self.run.layout.gather(aggregation.weights), aggregation.grid_steps)
 
     def _score(self, evaluate: Evaluate | None) -> None:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from fedahp_plugins.errors import ModelError
-from fedahp_plugins.lazy import peek
+from fedahp_plugins.lazy import Remade, peek
 from fedahp_plugins.structure.channels import Channels, Kept
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.flops import FlopCount, count_flops
 from fedahp_plugins.structure.layout import Layout, Tensors
-from fedahp_plugins.structure.resize import load_state_dict
+from fedahp_plugins.structure.resize import load_one_by_one
 from fedahp_plugins.wire.editions import Edition
 from fedahp_plugins.wire.grid import offset_on_grid, round_origins
 from fedahp_plugins.wire.layouts import pack_selection, unpack_selection
@@ -71,7 +72,9 @@ class SharedModel:
         }
         values = {name: weight for name, weight in weights.items() if name not in offsets}
         edition = Edition(self.whole, self.origins, offsets, values)
-        self.version = Version(0, {}, edition.weights, edition, pristine=weights)
+        # The first exact weights are the origins, so `pristine` can have their room.
+        exact = Remade(edition.weights, partial(peek, edition.weights))
+        self.version = Version(0, {}, exact, edition, pristine=weights)
 
     @property
     def layout(self) -> Layout:
@@ -119,16 +122,15 @@ class SharedModel:
     def adopt(self, version: Version) -> None:
         """The module gets the published weights: clients trained those, and they score better."""
         self.version = version
-        shown, weights = version.pristine or version.edition.weights, self.module.state_dict()
-        for name in self.layout:
-            weight = peek(shown, name)
-            if name in self.tables:
-                untouched = (version.weights[name] == self.origins[name]).all(1, keepdim=True)
-                weight = torch.where(untouched, self.tables[name], weight)
-            # Into the module's own memory where it fits, so that no second model builds up.
-            fits = weight.shape == weights[name].shape
-            weights[name] = weights[name].copy_(weight) if fits else weight
-        load_state_dict(self.module, self.layout.with_aliases(weights), strict=False)
+        published = version.pristine or version.edition.weights
+
+        def shown(name: str) -> Tensor:
+            if name not in self.tables:
+                return peek(published, name)
+            untouched = (peek(version.weights, name) == self.origins[name]).all(1, keepdim=True)
+            return torch.where(untouched, self.tables[name], peek(published, name))
+
+        load_one_by_one(self.module, self.layout, shown)
 
     def dump(self, version: Version) -> dict[str, Any]:
         """A version as plain data, which shares its tensors."""

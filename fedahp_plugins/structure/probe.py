@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fedahp_plugins import heap
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.inputs import brief, run
-from fedahp_plugins.structure.layout import Layout, Selection, Tensors
-from fedahp_plugins.structure.resize import is_transposed_linear, load_state_dict
+from fedahp_plugins.structure.layout import Layout, Selection
+from fedahp_plugins.structure.resize import is_transposed_linear, load_one_by_one
 
 _TOLERANCE = 1e-3
 
@@ -24,16 +25,17 @@ class Probe:
     """A copy of a model whose weights hide no mistake: none is zero, tiny or constant."""
 
     def __init__(self, model: nn.Module, inputs: Any, whole: Layout, paddable: bool) -> None:
+        heap.trim(whole)
         noise = torch.Generator().manual_seed(0)
         self.model = copy_model(model).cpu().float().eval()
-        load_state_dict(self.model, _blank_state(whole), strict=False)
+        load_one_by_one(self.model, whole, lambda _: torch.zeros(()))
         self.inputs = tree_map_only(Tensor, lambda x: _varied(x.detach().cpu(), noise), inputs)
         self._layout = Layout.of(self.model)
         self._paddable = paddable
         self._weights = self._layout.gather(self.model.state_dict())
         for slot in whole.values():
             self._weights[slot.name] = _stand_in(model, slot.name, slot.full_shape, noise)
-        self._load(self._layout, self._weights)
+        self._load(self._layout, self._layout)
         self._shapes = self._output_shapes(training=False)
         try:
             self._training_shapes = self._output_shapes(training=True)
@@ -42,16 +44,16 @@ class Probe:
 
     def objection(self, selection: Selection) -> str | None:
         """Why the model cannot be cut down to `selection`, or None if it can."""
+        heap.trim(self._layout, cycles=True)  # a tracer's graph would keep replaced weights alive
         cut = self._layout.select(selection)
-        weights = self._layout.move(self._weights, cut)
         try:
-            self._load(cut, weights)
+            self._load(cut, cut)
             if self._output_shapes(training=False) != self._shapes or (
                 self._training_shapes and self._output_shapes(True) != self._training_shapes
             ):
                 return "removing channels changes the shape of the model's output"
             small = self._fingerprints()
-            self._load(self._layout, cut.move(weights, self._layout))
+            self._load(cut, self._layout)
             if not _agree(small, self._fingerprints()):
                 if self._paddable:
                     return "padded with zeros, it would compute something else"
@@ -62,8 +64,14 @@ class Probe:
             return f"forward fails with fewer channels, so it fixes this width ({brief(error)})"
         return None
 
-    def _load(self, layout: Layout, weights: Tensors) -> None:
-        load_state_dict(self.model, layout.with_aliases(weights))
+    def _load(self, cut: Layout, shape: Layout) -> None:
+        """The weights that `cut` leaves, padded with zeros to `shape`."""
+
+        def weight(name: str) -> Tensor:
+            left = self._layout[name].move(self._weights[name], cut[name])
+            return cut[name].move(left, shape[name])
+
+        load_one_by_one(self.model, shape, weight)
 
     @torch.no_grad()
     def _output_shapes(self, training: bool) -> list[torch.Size]:
@@ -111,10 +119,6 @@ class Probe:
             gradient.count_nonzero() > self._layout[name].move(gradient, cut[name]).count_nonzero()
             for name, gradient in zip(weights, gradients, strict=True)
         )
-
-
-def _blank_state(layout: Layout) -> Tensors:
-    return layout.state_dict({s.name: torch.zeros(s.shape) for s in layout.values()})
 
 
 def _stand_in(

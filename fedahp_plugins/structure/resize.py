@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fedahp_plugins import heap
 from fedahp_plugins.errors import ModelError
 from fedahp_plugins.structure.layout import Layout, require_keys
 
@@ -56,10 +57,25 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor], strict: bool 
             f"The model has no place for {len(extra)} keys, such as {extra[:3]}. "
             "Use the same model class on both sides, or pass strict=False."
         )
+    tensors = [n for n, old in current.items() if n in state and isinstance(old, Tensor)]
+    _resize(model, {name: state[name].shape for name in tensors})
+    return model.load_state_dict(state, strict=strict)
+
+
+def load_one_by_one(model: nn.Module, layout: Layout, make: Callable[[str], Tensor]) -> None:
+    """Load `make(name)` for each tensor of `layout`, with no second model in memory."""
+    _resize(model, {name: slot.shape for name, slot in layout.items()})
+    heap.trim(layout)
+    own = model.state_dict()
+    filled = {name: own[name].copy_(make(name)) for name in layout}
+    model.load_state_dict(layout.with_aliases(filled), strict=False)  # for the model's own hooks
+
+
+def _resize(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> None:
     replacements = {
-        id(old): _resized(name, old, state[name].shape)
-        for name, old in current.items()
-        if name in state and isinstance(old, Tensor) and old.shape != state[name].shape
+        id(old): _resized(name, old, shapes[name])
+        for name, old in model.state_dict(keep_vars=True).items()
+        if name in shapes and old.shape != shapes[name]
     }
     for module in model.modules() if replacements else ():
         own = [*module._parameters.items(), *module._buffers.items()]
@@ -70,10 +86,9 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor], strict: bool 
                 _retire(old)
         if resized:
             _update_widths(module)
-    return model.load_state_dict(state, strict=strict)
 
 
-def _resized(name: str, old: Tensor, shape: torch.Size) -> Tensor:
+def _resized(name: str, old: Tensor, shape: tuple[int, ...]) -> Tensor:
     if len(shape) != old.dim():
         raise ModelError(
             f"'{name}' has shape {tuple(shape)} in the state dict and {tuple(old.shape)} in the "

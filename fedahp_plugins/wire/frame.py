@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import Any, BinaryIO
 
 from fedahp_plugins.errors import FedAHPError, MessageError
 from fedahp_plugins.wire.entropy import damaged, read_varint, varint
-from fedahp_plugins.wire.packing import pack, pack_in_parts, unpack
+from fedahp_plugins.wire.packing import pack, pack_in_parts, unpack, unpack_from
 
 MAGIC = b"\xa4H"
 FORMAT_VERSION = 1
@@ -44,6 +44,22 @@ def seal_in_parts(kind: Kind, header: Any, body: bytes = b"") -> list[bytes | me
 
 def unseal(data: bytes, *expected: Kind) -> tuple[Kind, Any, memoryview]:
     """The kind, header and body of an intact frame of an expected kind."""
+    kind, start, length = _check(data, expected)
+    rest = memoryview(data)[start:-4]
+    with reading():
+        return kind, unpack(rest[:length]), rest[length:]
+
+
+def unseal_file(file: BinaryIO, *expected: Kind) -> Any:
+    """The header. The file is read twice, so that its bytes and its tensors are not both held."""
+    _, start, length = _check(file.read(), expected)
+    file.seek(start)
+    with reading():
+        return unpack_from(file, length)
+
+
+def _check(data: bytes, expected: tuple[Kind, ...]) -> tuple[Kind, int, int]:
+    """The frame's kind, where its header starts, and how long that is."""
     wanted = expected[0].name.lower().replace("_", " ")
     if not isinstance(data, bytes | bytearray | memoryview) or data[:2] != MAGIC:
         raise MessageError(
@@ -66,7 +82,7 @@ def unseal(data: bytes, *expected: Kind) -> tuple[Kind, Any, memoryview]:
                 "Pass each message to the method that is made for it."
             )
         length, rest = read_varint(view[4:-4])
-        return kind, unpack(rest[:length]), rest[length:]
+        return kind, len(view) - 4 - len(rest), min(length, len(rest))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgpack
 import numpy as np
@@ -70,6 +70,12 @@ def check_packable(value: Any) -> None:
 
 def unpack(data: bytes | memoryview) -> Any:
     return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False)
+
+
+def unpack_from(file: BinaryIO, length: int) -> Any:
+    """As `unpack`, for the next `length` bytes of a file, which are never all in memory."""
+    options = {"ext_hook": _restore, "strict_map_key": False, "max_buffer_size": max(length, 1)}
+    return msgpack.Unpacker(file, **options).unpack()
 
 
 def _extend(value: Any) -> Any:

@@ -42,7 +42,7 @@ class Meter:
     def __call__(self, step):
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
         yield
-        self.peaks[step] = max(self.peaks.get(step, 0), resident("VmHWM") - self.base)
+        self.peaks.setdefault(step, []).append(resident("VmHWM") - self.base)
 
 
 def float32_bytes(model):
@@ -94,12 +94,17 @@ def serve(arguments, pipe, folder):
     if arguments.prune:
         with meter("Server.prune"):
             server.prune(0.25)
-    del server
-    server = ahp.Server(MODELS[arguments.model]()[0], (example,))
-    with meter("Server.restore, on a new server"):
-        server.restore(folder / "checkpoint")
     print(f"The float32 model has {size / 1e6:.0f} MB. {masked} uploads had a prefix mask.")
     return size, meter.peaks
+
+
+def resume(name, folder):
+    meter, (model, example) = Meter(), MODELS[name]()
+    server = ahp.Server(model, (example,))
+    del model
+    with meter("Server.restore, in a new process"):
+        server.restore(folder / "checkpoint")
+    return meter.peaks
 
 
 def main():
@@ -115,9 +120,12 @@ def main():
     far_end.close()
     with tempfile.TemporaryDirectory() as folder:
         size, peaks = serve(arguments, pipe, Path(folder))
+        with context.Pool(1) as pool:
+            peaks |= pool.apply(resume, (arguments.model, Path(folder)))
     pipe.send(None)
-    for step, peak in (peaks | pipe.recv()).items():
-        print(f"{step:32}{peak / 1e6:7.0f} MB{peak / size:6.2f}x")
+    for step, each in (peaks | pipe.recv()).items():
+        peak, last = max(each), each[-1]
+        print(f"{step:34}{peak / 1e6:7.0f} MB{peak / size:6.2f}x, the last time{last / size:5.2f}x")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fedahp_plugins as ahp
-from fedahp_plugins.lazy import Lazy, by_name, peek
+from fedahp_plugins.lazy import Lazy, by_name, peek, view
 from fedahp_plugins.policies.counter import _Count
 from fedahp_plugins.wire.packing import pack, pack_in_parts, unpack
 from tests import support
@@ -42,6 +42,12 @@ def test_a_read_keeps_its_tensor_and_a_peek_does_not():
     tensors = Lazy(PLAIN, lambda name: PLAIN[name].clone())
     assert peek(tensors, "a") is not peek(tensors, "a")
     assert tensors["a"] is peek(tensors, "a")
+
+
+def test_reading_the_first_weights_does_not_keep_them():
+    weights = support.server().run.weights
+    assert weights["0.weight"] is not weights["0.weight"]
+    support.assert_same(view(weights), weights)
 
 
 def test_a_stream_can_be_read_in_any_order_and_again():
