@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 
 from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
+from fedahp_plugins.lazy import peek
+from fedahp_plugins.structure.layout import Tensors
 from fedahp_plugins.values import State
+from fedahp_plugins.wire.tensors import sample, typical_size
 
 #: An upload's noise, as a multiple of its own energy, for each client that it is averaged with.
 _NOISE_PER_CLIENT = 0.4
@@ -18,6 +21,8 @@ _MAX_LAG, _LAG_GAIN, _MIN_FACTOR = 0.15, 0.25, 0.1
 _LARGE_TENSOR = 16_000
 #: A model below this size is cheap beside a message's header, and has no weights to spare.
 _SMALL_MODEL = 20_000
+#: The least and the most by which a tensor's weakness scales its upload noise and download step.
+_NOISE_FACTORS, _STEP_FACTORS = (0.1, 24.0), (0.3, 4.0)
 
 
 class Precision:
@@ -31,14 +36,37 @@ class Precision:
 
     @hookimpl
     def on_client_update(self, update: Update, settings: float) -> None:
-        for name, size in _relative_sizes(update.layout).items():
-            update.noise[name] = settings * size**0.3
+        sizes = _relative_sizes(update.layout)
+        samples = {name: sample(peek(update.deltas, name)).clone() for name in sizes}
+        for name, weakness in _weaknesses(update.layout, samples).items():
+            update.noise[name] = settings * _factor(sizes[name], 0.3, weakness, _NOISE_FACTORS)
 
     @hookimpl
     def on_aggregate(self, run: Run, aggregation: Aggregation, state: State) -> None:
         step = _GRID_STEP * _coarseness(run) * _keep_up(run, aggregation, state)
-        for name, size in _relative_sizes(run.layout).items():
-            aggregation.grid_steps[name] = step * size**0.5
+        sizes, old, new = _relative_sizes(run.layout), aggregation.previous, aggregation.weights
+        samples = {name: sample(new[name]) - sample(peek(old, name)) for name in sizes}
+        for name, weakness in _weaknesses(run.layout, samples).items():
+            factor = _factor(sizes[name], 0.5, weakness**0.5, _STEP_FACTORS)
+            aggregation.grid_steps[name] = step * factor
+
+
+def _weaknesses(layout: Layout, samples: Tensors) -> dict[str, float]:
+    """How many times less each tensor's entries moved than the whole model's, by their RMS.
+
+    For a given total of noise, bits are fewest when each tensor's is in proportion to this.
+    """
+    sizes = {name: typical_size(some) for name, some in samples.items()}
+    moved = {n: layout[n].size * int(s.count_nonzero()) / (len(s) or 1) for n, s in samples.items()}
+    overall = math.sqrt(sum(moved[n] * sizes[n] ** 2 for n in sizes) / (sum(moved.values()) or 1))
+    return {name: overall / size if size else 1.0 for name, size in sizes.items()}
+
+
+def _factor(size: float, power: float, weakness: float, limits: tuple[float, float]) -> float:
+    """Small and strong are two reasons to be finer, which do not add. Only size makes weak pay."""
+    weakness = round(min(max(weakness, limits[0]), limits[1]), 2)
+    factor: float = size**power * weakness**size if weakness > 1 else min(size**power, weakness)
+    return factor
 
 
 def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:

@@ -50,7 +50,8 @@ class PaperPrefixUpload:
     @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
         bounds = self._bounds(run.previews) if run.previews else state.get("bounds")
-        if broadcast.purpose == "train" and bounds:  # with no bounds yet, everything is sent
+        # With no bounds yet, everything is sent.
+        if broadcast.purpose == "train" and bounds and run.config.rho_max:
             config, caution = run.config, run.progress.caution
             ratios = [config.rho_min / caution, config.rho_max / caution]
             broadcast.settings[self.name] = [*ratios, config.alpha, *bounds]

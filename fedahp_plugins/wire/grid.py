@@ -10,12 +10,15 @@ from torch import Tensor
 
 from fedahp_plugins.structure.layout import Layout, Tensors
 from fedahp_plugins.wire.editions import regrid
-from fedahp_plugins.wire.tensors import Quantised, narrow, reach, round_step, typical_size
+from fedahp_plugins.wire.tensors import Quantised, narrow, reach, round_step, sample, typical_size
 
 #: A weight moves on the grid only when it is this many steps off: else noise would flip it often.
 _HYSTERESIS = 0.6
+_MAX_GAIN = 1.25
 #: Steps for starting weights, as multiples of their RMS.
 _RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
+#: From this size, independent draws travel as their signs alone, which train as well.
+_SIGNS_FROM = 100_000
 _LARGE_TENSOR, _ENOUGH_TO_JUDGE, _TINY_TENSOR = 16_000, 2048, 64
 
 
@@ -35,6 +38,9 @@ def _round_origin(weight: Tensor, untrained: bool) -> Tensor:
     size = typical_size(weight)
     if not size:
         return weight.bfloat16()
+    # An orthogonal matrix falls short of the edge, and its signs would not be orthogonal.
+    if untrained and weight.numel() >= _SIGNS_FROM and _top_over_edge(_corner(weight)) > 0.9:
+        return (weight.sign() * size + 0.0).bfloat16()
     if untrained:
         step = torch.tensor(size * _RANDOM_STEP * min(1, weight.numel() / _LARGE_TENSOR) ** 0.3)
     else:
@@ -47,19 +53,27 @@ def _round_origin(weight: Tensor, untrained: bool) -> Tensor:
 
 def _looks_random(weight: Tensor) -> bool:
     """Whether a matrix is like independent draws. Training lifts a few singular values."""
-    matrix = weight.flatten(1)[:512, :2048].double()
-    matrix = matrix[matrix.any(1)]  # an embedding's padding row
+    matrix = _corner(weight)
     if not len(matrix):
         return False
+    chance: float = matrix.numel() ** -0.5  # few draws stray further
+    kurtosis = float(matrix.pow(4).mean() / matrix.square().mean() ** 2)
+    return _top_over_edge(matrix) < 1.02 + 2 * chance and kurtosis <= 3.2 + 20 * chance
+
+
+def _corner(weight: Tensor) -> Tensor:
+    matrix = weight.flatten(1)[:512, :2048].double()
+    return matrix[matrix.any(1)]  # less an embedding's padding row
+
+
+def _top_over_edge(matrix: Tensor) -> float:
+    """The largest singular value, over the one that independent draws of this size would have."""
     direction = torch.linspace(1, 2, matrix.shape[1], dtype=torch.float64)
     for _ in range(16):
         direction = matrix.T @ (matrix @ direction)
         direction /= direction.norm()
-    rms = float(matrix.square().mean().sqrt())
-    edge = rms * (math.sqrt(len(matrix)) + math.sqrt(matrix.shape[1]))
-    chance = matrix.numel() ** -0.5  # few draws stray further
-    heavy_tailed = float(matrix.pow(4).mean()) > (3.2 + 20 * chance) * rms**4
-    return float((matrix @ direction).norm()) < (1.02 + 2 * chance) * edge and not heavy_tailed
+    edge = matrix.square().mean().sqrt() * (math.sqrt(len(matrix)) + math.sqrt(matrix.shape[1]))
+    return float((matrix @ direction).norm() / edge)
 
 
 def offset_on_grid(change: Tensor, old: Quantised, relative_step: float) -> Quantised:
@@ -72,5 +86,21 @@ def offset_on_grid(change: Tensor, old: Quantised, relative_step: float) -> Quan
         return Quantised(old.step, torch.zeros_like(old.integers))
     step = round_step(max(relative_step * size, 1e-8 * reach(change), 1e-37))
     guess, exact = regrid(old, step), change / step
-    far = (exact - guess).abs_() > _HYSTERESIS
-    return Quantised(step, narrow(torch.where(far, exact.round_(), guess)))
+    return Quantised(step, narrow(_rounded(exact, guess, _gain(sample(exact), sample(guess)))))
+
+
+def _rounded(exact: Tensor, guess: Tensor, gain: float) -> Tensor:
+    stretched = exact.clamp(-1, 1).mul_(gain - 1).add_(exact)
+    return torch.where((stretched - guess).abs_() > _HYSTERESIS, stretched.round_(), guess)
+
+
+def _gain(exact: Tensor, guess: Tensor) -> float:
+    """What to stretch small entries by, so that a rounded change goes as far as the exact one.
+
+    A coarse grid drops the many small ones, and a short run would end that much behind.
+    """
+    exact, guess, gain = exact.clamp(-4, 4), guess.clamp(-4, 4), 1.0
+    for _ in range(4):
+        reached = max(float(_rounded(exact, guess, gain) @ exact), 1e-9)
+        gain = min(max(gain * (float(exact @ exact) / reached) ** 0.6, 1), _MAX_GAIN)
+    return round(gain, 2)

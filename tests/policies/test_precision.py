@@ -1,26 +1,49 @@
+import pytest
 import torch
 from torch import nn
 
 from fedahp_loop import Federation
 
 
-def published_share(change):
-    """How much of the exact change clients have been told after some rounds of `change()`."""
-    model = nn.Linear(200, 200, bias=False)
-    nn.init.zeros_(model.weight)
+def played(changes, rounds):
+    """A run whose clients add `change(weight)` to each layer, for each of `changes`."""
+    model = nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in changes))
+    for layer in model:
+        nn.init.zeros_(layer.weight)
 
     def train(client, local):
-        local.weight.data += change()
+        for layer, change in zip(local, changes, strict=True):
+            layer.weight.data += change(layer.weight.data)
         return 1, None
 
     run = Federation(model, (torch.ones(1, 200),))
-    for _ in range(15):
-        run.round([0, 1], train)
-    exact = run.server.run.weights["weight"]
-    return 1 - (run.model.weight - exact).square().sum() / exact.square().sum()
+    return run, [run.round([0, 1], train) for _ in range(rounds)]
 
 
-def test_steady_progress_gets_a_finer_grid_than_jitter():
+def progress(weight, drift):
+    return float((weight.detach() * drift).sum() / drift.square().sum())
+
+
+def test_clients_keep_up_with_steady_progress():
+    drift = torch.randn(200, 200) * torch.rand(200, 1) ** 2
+    run, _ = played([lambda _: drift], 12)
+    assert progress(run.model[0].weight, drift) == pytest.approx(12, abs=0.3)
+
+
+def test_updates_that_ask_for_what_is_held_back_get_a_finer_grid_than_jitter():
+    def held_back(change):
+        run, _ = played([change], 15)
+        exact = run.server.run.weights["0.weight"]
+        return (run.model[0].weight - exact).square().sum() / exact.square().sum()
+
+    optimum = torch.randn(200, 200)
+    assert held_back(lambda weight: 0.2 * (optimum - weight)) < 0.03
+    assert 0.15 < held_back(torch.randn_like) < 0.45
+
+
+def test_a_tensor_that_hardly_moves_costs_few_bytes_and_the_server_loses_none_of_it():
     drift = torch.randn(200, 200)
-    assert published_share(lambda: drift) > 0.97
-    assert 0.6 < published_share(lambda: torch.randn(200, 200)) < 0.85
+    _, even = played([lambda _: drift, lambda _: drift], 10)
+    run, uneven = played([lambda _: drift, lambda _: drift / 100], 10)
+    assert uneven[-1].bytes_up < 0.7 * even[-1].bytes_up
+    assert progress(run.server.run.weights["1.weight"], drift) == pytest.approx(0.1, rel=0.15)

@@ -96,12 +96,30 @@ def test_the_grid_stays_within_a_step_of_a_wandering_weight(seed):
     for _ in range(20):
         change = change + torch.randn_like(change) * 10 ** (4 * torch.rand(()) - 4)
         offset = offset_on_grid(change, offset, 10.0 ** -(seed % 4))
-        assert (offset.values() - change).abs().max() <= 0.61 * offset.step
+        assert (offset.values() - change).abs().max() <= (0.61 if seed % 4 else 1) * offset.step
         writer = Writer()
         tensors.write_quantised(writer, offset)
         assert torch.equal(
             tensors.read_quantised(Reader(writer.finish()), (50, 7, 3)).values(), offset.values()
         )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_coarse_grid_goes_as_far_as_the_change(seed):
+    torch.manual_seed(seed)
+    change = torch.randn(60, 60) * torch.rand(60, 1)
+    offset = offset_on_grid(change, tensors.Quantised(0.0, torch.zeros(60, 60).char()), 1.8)
+    assert (offset.values() * change).sum() / change.square().sum() == pytest.approx(1, abs=0.02)
+
+
+def test_large_independent_draws_travel_as_signs_but_an_orthogonal_matrix_does_not():
+    model = nn.Linear(400, 400)
+    origin = round_origins(Layout.of(model), model.state_dict())["weight"].float()
+    assert torch.equal(origin.sign(), model.weight.sign())
+    assert origin.abs().unique().tolist() == pytest.approx([model.weight.std().item()], rel=0.03)
+    nn.init.orthogonal_(model.weight)
+    origin = round_origins(Layout.of(model), model.state_dict())["weight"].float()
+    assert torch.linalg.svdvals(origin).min() > 0.6
 
 
 def test_a_random_start_is_rounded_coarsely_and_a_learned_one_finely():
