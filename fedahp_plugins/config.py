@@ -45,7 +45,7 @@ class Config(Options):
 
     stragglers: bool = False
     deadline: float | None = Field(default=None, gt=0)
-    min_keep: float = Field(default=0.25, gt=0, le=1)
+    min_keep: float = Field(default=0.125, gt=0, le=1)
 
     fedlp_share: float = Field(default=0.5, gt=0, le=1)
     lth_every: int = Field(default=10, ge=1)

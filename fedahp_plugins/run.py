@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from fedahp_plugins.errors import UsageError
@@ -150,13 +152,7 @@ class Run:
         for name, alive in self.kept.items():
             width = max(widths.get(name, len(alive)), MIN_WIDTH)
             if width < len(alive):
-                importance = self.channels.importance(
-                    self.channels.groups[name],
-                    self.layout,
-                    self.published,
-                    whole_group=self.config.importance == "group",
-                )
-                best = np.argsort(-importance[alive], kind="stable")[:width]
+                best = np.argsort(-self._importance(name)[alive], kind="stable")[:width]
                 wanted[name] = sorted(alive[index] for index in best)
         before = self._shared.version
         kept, refused = self.channels.workable(before.kept, wanted) if wanted else (before.kept, {})
@@ -230,6 +226,15 @@ class Run:
     def load(self, data: Mapping[str, Any]) -> None:
         self.progress, self.traffic = Progress(**data["progress"]), Traffic(**data["traffic"])
         self.events = [Event(**event) for event in data["events"]]
+
+    def _importance(self, name: str) -> NDArray[np.float64]:
+        """Over the whole group, what a channel has learned counts too: much of a norm is chance."""
+        rate = partial(self.channels.importance, self.channels.groups[name], self.layout)
+        if self.config.importance == "filter":
+            return rate(self.published, whole_group=False)
+        offsets = self._shared.version.edition.offsets
+        learned = {key: q.integers for key, q in offsets.items() if q.integers.dim() > 1}
+        return np.hypot(rate(self.published, whole_group=True), rate(learned, whole_group=True))
 
     def _change_shape(self, change: Callable[[], None]) -> None:
         old = self.layout

@@ -25,6 +25,18 @@ def blobs(client, size=None):
     return torch.randn(len(labels), 8, generator=noise) + 2 * torch.eye(3, 8)[labels], labels
 
 
+class Residual(nn.Module):
+    def __init__(self, width=128):
+        super().__init__()
+        self.stem = nn.Linear(8, width)
+        self.branch = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+        self.head = nn.Linear(width, 3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head((x + self.branch(x)).relu())
+
+
 def train(client, model, steps=3):
     inputs, labels = blobs(client)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.2)

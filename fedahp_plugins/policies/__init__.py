@@ -38,7 +38,7 @@ class Method:
 METHODS = {
     "fedahp": Method(
         ("prefix", "trend-pruning"),
-        {"codec": True, "guard": True, "rho_max": 0.1, "importance": "group"},
+        {"codec": True, "guard": True, "rho_max": 0.0, "rho_total": 0.85, "importance": "group"},
     ),
     "fedahp-paper": Method(("paper-prefix", "paper-pruning")),
     "fedahp-s": Method(("paper-pruning",)),

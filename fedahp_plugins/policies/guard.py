@@ -13,6 +13,11 @@ from fedahp_plugins.values import State
 
 #: A prune has recovered if the score is within this share of where its trend was leading.
 _TOLERANCE = 0.001
+#: A trial that the score's own scatter leaves open may last this many times `guard_rounds`.
+_MAX_EXTENSION = 3
+#: In units of that scatter: the shortfall that ends a trial, and the one that a full trial allows.
+_CLEARLY_BEHIND, _ALLOWED_AT_LAST = 2.5, 0.5
+_SCORES_FOR_SCATTER = 20
 #: A collapse loses this share of all that was gained, and at least the second share of the score.
 _COLLAPSE_OF_GAIN, _COLLAPSE_OF_SCORE = 0.5, 0.1
 _COLLAPSE_WINDOW, _MAX_CAUTION = 5, 16
@@ -40,12 +45,13 @@ class Guard:
         if trial is None:
             self._watch_for_collapse(run, state)
         elif len(run.scores) - trial["start"] >= run.config.guard_rounds:
-            del state["trial"]
             if _recovered(run, trial):
+                del state["trial"]
                 run.say("recovered", "the score has recovered from the prune")
                 if run.progress.hold_pruning == "trial":
                     run.progress.hold_pruning = None
-            else:
+            elif not _too_soon_to_tell(run, trial):
+                del state["trial"]
                 run.regrow(trial["before"], "the score did not come back, so pruning stops")
                 run.progress.hold_pruning = "undone"
 
@@ -91,8 +97,34 @@ def _trend(run: Run) -> list[float]:
 
 
 def _recovered(run: Run, trial: State) -> bool:
+    extension = (len(run.scores) - trial["start"]) / run.config.guard_rounds - 1
+    allowed = _ALLOWED_AT_LAST * max(extension, 0) / (_MAX_EXTENSION - 1)
+    return _shortfall(run, trial) <= allowed * _scatter(run, trial)
+
+
+def _too_soon_to_tell(run: Run, trial: State) -> bool:
+    config = run.config
+    time_left = not config.num_rounds or run.round + 2 * config.guard_rounds < config.num_rounds
+    return (
+        time_left
+        and len(run.scores) - trial["start"] < _MAX_EXTENSION * config.guard_rounds
+        and _shortfall(run, trial) < _CLEARLY_BEHIND * _scatter(run, trial)
+    )
+
+
+def _shortfall(run: Run, trial: State) -> float:
+    """How far the later half of the scores since the prune is below the trend and its tolerance."""
     since = run.scores[trial["start"] :]
     power, gain, limit = trial["trend"]
     later = since[len(since) // 2 :]
-    expected = fmean(limit - gain * number**-power for number, _ in later)
-    return fmean(score for _, score in later) >= expected - _TOLERANCE * abs(expected)
+    expected: float = fmean(limit - gain * number**-power for number, _ in later)
+    return expected - _TOLERANCE * abs(expected) - fmean(score for _, score in later)
+
+
+def _scatter(run: Run, trial: State) -> float:
+    """The standard deviation of scores about their trend before the prune; 0 if they are few."""
+    scores = [score for _, score in run.scores[: trial["start"]][-_SCORES_FOR_SCATTER:]]
+    if len(scores) < _SCORES_FOR_SCATTER:
+        return 0.0
+    # Second differences drop the trend, and their median drops a single bad round.
+    return float(np.median(np.abs(np.diff(scores, 2)))) / (0.6745 * math.sqrt(6))

@@ -9,7 +9,7 @@ from fedahp_plugins.policies.paper_pruning import has_new_score
 from fedahp_plugins.values import State
 
 #: A prune takes this share of a wide layer. Narrower ones have less to spare, and lose less.
-_STEP, _WIDE = 0.25, 128
+_STEP, _WIDE = 1 / 3, 128
 #: Wide layers keep a multiple of this many channels, which vector units and GPUs run best.
 _ALIGNMENT, _ALIGN_FROM = 8, 64
 _MIN_GAIN = 0.02
@@ -24,7 +24,10 @@ class TrendPruning:
         if not config.rho_total or not has_new_score(run) or state.get("done"):
             return
         scores = [score for _, score in run.scores]
-        if run.progress.hold_pruning or len(scores) - state.get("last", 0) < 2 * config.patience:
+        waited = len(scores) - state.get("last", 0)
+        if run.progress.hold_pruning == "trial" and "last" in state:
+            state["longest_trial"] = max(state.get("longest_trial", 0), waited + 1)
+        if run.progress.hold_pruning or waited < 2 * config.patience:
             return
         earlier = scores[-2 * config.patience : -config.patience]
         recent = scores[-config.patience :]
@@ -33,9 +36,9 @@ class TrendPruning:
             return
         if fmean(recent) - scores[0] <= max(_MIN_GAIN * level, 3 * pstdev(earlier + recent)):
             why = "the score is flat, but no better than at first, so this may not be convergence"
-        elif config.num_rounds and run.round + _rounds_to_recover(run) > config.num_rounds:
+        elif config.num_rounds and run.round + _rounds_to_recover(run, state) > config.num_rounds:
             why = "too few rounds are left to recover from a prune"
-        elif run.narrow({name: _next_width(run, name, len(k)) for name, k in run.kept.items()}):
+        elif _cut(run, run.kept.keys() - run.channels.trunks) or _cut(run, run.channels.trunks):
             state["last"] = len(scores)
             return
         else:
@@ -44,15 +47,20 @@ class TrendPruning:
         run.say("not-pruning", f"not pruning: {why}", once=True)
 
 
-def _rounds_to_recover(run: Run) -> float:
+def _cut(run: Run, names: set[str]) -> bool:
+    return run.narrow({n: _next_width(run, n, len(k)) for n, k in run.kept.items() if n in names})
+
+
+def _rounds_to_recover(run: Run, state: State) -> float:
     """Time for the guard's trial, which counts scores, and as long again should it fail."""
     rounds_per_score = (run.scores[-1][0] - run.scores[0][0]) / (len(run.scores) - 1)
-    return run.config.guard_rounds * (rounds_per_score + 1)
+    trial: int = max(run.config.guard_rounds, state.get("longest_trial", 0))
+    return trial * (rounds_per_score + 1)
 
 
 def _next_width(run: Run, name: str, width: int) -> int:
     group = run.channels.groups[name]
-    share = _STEP * min(max(group.size / _WIDE, 1 / 3), 1)
+    share = _STEP * min(max(group.size / _WIDE, 1 / 4), 1)
     wanted = width - int(width * share)
     if wanted >= _ALIGN_FROM:
         wanted = round(wanted / _ALIGNMENT) * _ALIGNMENT

@@ -44,6 +44,20 @@ class Channels:
         """The layers that cannot shrink, each with the reason."""
         return self._survey[1]
 
+    @cached_property
+    def trunks(self) -> set[str]:
+        """The groups that several layers add to, as along residual paths, unless all are such.
+
+        All later layers read a trunk, so a cut there costs more accuracy than one in a branch.
+        """
+
+        def writers(group: Group) -> int:
+            shapes = [self._whole[m.key].full_shape for m in group.members if m.produces]
+            return sum(len(shape) > 1 and shape[1] > 1 for shape in shapes)  # not depthwise
+
+        trunks = {name for name, group in self.groups.items() if writers(group) > 1}
+        return trunks if len(trunks) < len(self.groups) else set()
+
     def layout(self, kept: Mapping[str, Sequence[int]]) -> Layout:
         """The layout of the model that has only the `kept` channels."""
         return self._whole.select(self._selection([(self.groups[g], kept[g]) for g in kept]))
@@ -60,7 +74,8 @@ class Channels:
         for member in group.members:
             slot = layout[member.key]
             scales_or_reads = slot.role in ("trained", "frozen") and "bias" not in member.key
-            if not (member.produces or (whole_group and scales_or_reads)):
+            counts = member.produces or (whole_group and scales_or_reads)
+            if not counts or member.key not in weights:
                 continue
             rows = weights[member.key].movedim(member.dim, 0)
             energy = np.zeros(slot.full_shape[member.dim])

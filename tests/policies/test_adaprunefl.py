@@ -11,12 +11,13 @@ from tests import support
 FLOOR = 0.2
 
 
-def general_optimum(cost, count, budget):
+def general_optimum(cost, weights, budget):
+    count, weights = len(weights), weights / weights.mean()
     if cost(np.full(count, FLOOR)) >= budget:
         return np.full(count, FLOOR)
     fits = {"type": "ineq", "fun": lambda logs: 1 - cost(np.exp(logs)) / budget}
     start, bounds = np.full(count, np.log(FLOOR)), [(np.log(FLOOR), 0)] * count
-    found = minimize(lambda logs: -logs.sum(), start, bounds=bounds, constraints=fits, tol=1e-11)
+    found = minimize(lambda x: -weights @ x, start, bounds=bounds, constraints=fits, tol=1e-11)
     return np.exp(found.x)
 
 
@@ -25,24 +26,26 @@ def test_the_papers_solution_agrees_with_a_general_optimiser(seed):
     rng = np.random.default_rng(seed)
     costs = 10 ** rng.uniform(-2, 1, rng.integers(1, 12))
     budget = costs.sum() * rng.uniform(-0.1, 1.2)
-    expected = general_optimum(lambda p: costs @ p, len(costs), budget)
-    assert solve_linear(costs, budget, FLOOR) == pytest.approx(expected, abs=1e-3)
+    weights = rng.choice([1.0, 30.0 if seed % 2 else 1.0], len(costs))
+    expected = general_optimum(lambda p: costs @ p, weights, budget)
+    assert solve_linear(costs, budget, FLOOR, weights) == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_so_does_the_one_for_costs_that_go_with_both_widths(seed):
     rng = np.random.default_rng(seed)
     count = rng.integers(2, 12)
-    shares = Shares(np.stack([np.eye(count + 1, count), np.eye(count + 1, count, -1)]))
+    weights = np.where(np.arange(count) % 3, 1.0, 30.0 if seed % 2 else 1.0)
+    shares = Shares(np.stack([np.eye(count + 1, count), np.eye(count + 1, count, -1)]), weights)
     costs = 10 ** rng.uniform(-2, 1, count + 1)
     budget = costs.sum() * rng.uniform(-0.1, 1.2)
 
     def cost(ratios):
         return costs @ (np.append(ratios, 1) * np.append(1, ratios))
 
-    ratios, best = shares.solve(costs, budget, FLOOR), general_optimum(cost, count, budget)
+    ratios, best = shares.solve(costs, budget, FLOOR), general_optimum(cost, weights, budget)
     assert cost(ratios) == pytest.approx(cost(best), rel=0.01)
-    assert np.log(ratios).mean() == pytest.approx(np.log(best).mean(), abs=0.01)
+    assert np.average(np.log(ratios / best), weights=weights) == pytest.approx(0, abs=0.01)
 
 
 def test_compute_bandwidth_and_the_hosts_delay_are_told_apart():
@@ -63,18 +66,20 @@ def deep():
 class Fleet:
     """Clients whose training takes `slowdown` seconds for the whole model."""
 
-    def __init__(self, **options):
-        self.server, self.clients = support.server(deep(), **options), {}
+    def __init__(self, make=deep, **options):
+        self.make, self.server, self.clients = make, support.server(make(), **options), {}
+        self.whole = sum(p.numel() for p in make().parameters())
 
     def round(self, slowdowns, claimed=None):
         seconds, self.widths = {}, {}
         self.server.begin_round(slowdowns)
         for name, slowdown in slowdowns.items():
-            client, model = self.clients.setdefault(name, ahp.Client()), deep()
+            client, model = self.clients.setdefault(name, ahp.Client()), self.make()
             ahp.load_state_dict(model, client.receive(self.server.send(name)))
-            self.widths[name] = (model[0].out_features, model[3].out_features)
-            flops = sum(m.weight.numel() for m in model if isinstance(m, nn.Linear)) / 4800
-            seconds[name] = slowdown * (0.1 + 0.9 * flops)
+            linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
+            self.widths[name] = tuple(m.out_features for m in linears[:2])
+            size = sum(p.numel() for p in model.parameters()) / self.whole
+            seconds[name] = slowdown * (0.1 + 0.9 * size)
             _, loss = support.train(name, model)
             said = (claimed or {}).get(name, seconds[name])
             upload = client.send(model.state_dict(), num_examples=30, loss=loss, seconds=said)
@@ -107,6 +112,15 @@ def test_a_change_of_speed_is_followed_and_a_newcomer_starts_small():
     assert fleet.widths[4] == (64, 64) > fleet.widths[0]
     fleet.round({1: 2, 9: 1})
     assert fleet.widths[9] < (64, 64)
+
+
+def test_a_residual_model_loses_its_branches_and_keeps_its_trunk():
+    fleet = Fleet(support.Residual, method="adaprunefl")
+    for _ in range(4):
+        seconds = fleet.round(MIXED)
+    assert fleet.widths[3][0] == 128
+    assert fleet.widths[3][1] <= 48
+    assert max(seconds.values()) < 1.25 * seconds[2]
 
 
 def test_the_users_deadline_and_floor_hold():

@@ -94,6 +94,34 @@ def test_a_score_that_has_levelled_off_need_not_rise_to_recover():
     assert follow([0.982] * 4, run)[1] == [(18, "prune"), (21, "recovered")]
 
 
+def noisy(level, count):
+    return [level + 0.01 * (-1) ** n for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict"),
+    [
+        ([0.77] * 4 + [0.81] * 8, (30, "recovered")),
+        ([0.77] * 12, (36, "restore")),
+        ([0.6] * 4, (28, "restore")),
+    ],
+    ids=["slow to recover", "stays behind", "clearly behind"],
+)
+def test_a_noisy_score_gets_a_longer_trial_unless_it_is_clearly_behind(after, verdict):
+    run, _ = follow(noisy(0.8, 24), rho_total=0)
+    run.prune(0.3)
+    assert follow(after, run)[1] == [(25, "prune"), verdict]
+
+
+def test_branches_are_pruned_before_the_trunk_that_they_add_to():
+    run = support.federation(support.Residual(), patience=2, guard_rounds=2, rho_total=0.3)
+    widths = []
+    for score in RISE + [0.9] * 22:
+        follow([score], run)
+        widths.append((run.model.stem.out_features, run.model.branch[0].out_features))
+    assert list(dict.fromkeys(widths)) == [(128, 128), (128, 90), (90, 90)]
+
+
 def test_finish_undoes_a_prune_that_has_not_recovered():
     run, _ = follow(RISE + [0.9] * 2)
     before = support.weights(run.model)

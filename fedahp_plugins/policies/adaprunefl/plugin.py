@@ -20,14 +20,20 @@ _WORTH_SHARE, _WORTH_SECONDS = 0.2, 0.05
 _UNSEEN_QUANTILE = 0.75
 #: Widths go in so many steps, so that clients share downloads and seldom change shape.
 _WIDTH_STEPS = 8
+#: This share of the fleet, the quickest, trains the whole model.
+_WHOLE_QUANTILE = 1 / 3
+#: A trunk matters this many times as much as a branch, and our own deadline leaves it this wide.
+_TRUNK_WEIGHT, _TRUNK_KEEP = 30.0, 0.75
+#: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
+_FLOPS_PER_WEIGHT = 2
 
 
 @dataclass(frozen=True)
 class _Costs:
-    """The current model's tensors: each one's share of the original FLOPs, and of a message."""
+    """The current model's tensors: each one's share of the original work, and of a message."""
 
     shares: Shares
-    flops: Floats
+    work: Floats
     sizes: Floats
 
 
@@ -36,7 +42,7 @@ class Stragglers:
 
     @hookimpl
     def on_start(self, run: Run, state: State) -> None:
-        state.setdefault("flops", run.flops.total or 1)
+        state.setdefault("flops", _work(run))
 
     @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
@@ -52,15 +58,15 @@ class Stragglers:
         costs = _costs(run, state) if narrowed else None
         whole_sizes = []
         for receipt in run.receipts:
-            flops, size = (run.flops.total or 1) / state["flops"], 1.0
+            work, size = _work(run) / state["flops"], 1.0
             if costs and receipt.kept:
                 ratios = [len(receipt.kept.get(name, k)) / len(k) for name, k in run.kept.items()]
                 left = costs.shares.left(np.array(ratios))
-                flops, size = float(costs.flops @ left), float(costs.sizes @ left)
+                work, size = float(costs.work @ left), float(costs.sizes @ left)
             # The server saw the whole time, so a client cannot claim to have trained for longer.
             train = min(receipt.train_seconds, receipt.total_seconds)
             moved = receipt.bytes_down + receipt.bytes_up
-            reply = Reply(flops, receipt.num_examples, train, receipt.total_seconds - train, moved)
+            reply = Reply(work, receipt.num_examples, train, receipt.total_seconds - train, moved)
             histories, client = state.setdefault("replies", {}), str(receipt.client_id)
             # Tuples, which the copy of the state that each step makes need not walk through.
             histories[client] = (*histories.get(client, ())[1 - MEMORY :], tuple(reply))
@@ -78,30 +84,47 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     histories = {c: [Reply(*reply) for reply in replies] for c, replies in state["replies"].items()}
     delay = host_delay(histories.values())
     speeds = {client: fit_speed(replies, delay) for client, replies in histories.items()}
-    flops = (run.flops.total or 1) / state["flops"]
+    work = _work(run) / state["flops"]
 
     def whole_time(speed: Speed) -> float:
-        return speed.seconds(flops, state["bytes"])
+        return speed.seconds(work, state["bytes"])
 
     fleet = sorted(speeds.values(), key=whole_time)
     unseen = fleet[int(_UNSEEN_QUANTILE * (len(fleet) - 1))]
     cohort = {str(client): speeds.get(str(client), unseen) for client in run.cohort}
     # Someone must train the whole model, or its last channels and its statistics go stale.
-    quickest = min(map(whole_time, cohort.values()))
-    deadline = run.config.deadline or max(whole_time(fleet[(len(fleet) - 1) // 2]), quickest)
-    state["deadline"] = deadline
+    deadline = run.config.deadline or max(
+        whole_time(fleet[int(_WHOLE_QUANTILE * len(fleet))]), min(map(whole_time, cohort.values()))
+    )
     late = {c: speed for c, speed in cohort.items() if _worth(whole_time(speed), deadline)}
     if late and not run.channels.groups:
         run.say("no-sub-models", "slow clients get the whole model: no layer can shrink", once=True)
     if not (late and run.channels.groups):
         return {}
-    costs, plans = _costs(run, state), {}
+    costs, floor = _costs(run, state), run.config.min_keep
+    seconds = {
+        client: speed.compute * costs.work + speed.per_byte * state["bytes"] * costs.sizes
+        for client, speed in late.items()
+    }
+
+    def time_with(client: str, ratios: Floats) -> float:
+        return late[client].fixed + float(seconds[client] @ costs.shares.left(ratios))
+
+    if not run.config.deadline:
+        # The round waits for its slowest client, so narrowing others past that gains nothing.
+        least = np.where(costs.shares.weights > 1, max(_TRUNK_KEEP, floor), floor)
+        deadline = max(deadline, *(time_with(client, least) for client in late))
+    state["deadline"], plans = deadline, {}
     for client, speed in late.items():
-        seconds = speed.compute * costs.flops + speed.per_byte * state["bytes"] * costs.sizes
-        ratios = costs.shares.solve(seconds, deadline - speed.fixed, run.config.min_keep)
-        if _worth(whole_time(speed), speed.fixed + seconds @ costs.shares.left(ratios)):
+        ratios = costs.shares.solve(seconds[client], deadline - speed.fixed, floor)
+        if _worth(whole_time(speed), time_with(client, ratios)):
             plans[client] = ratios.tolist()
     return plans
+
+
+def _work(run: Run) -> float:
+    weights = sum(slot.size for slot in run.layout.with_role("trained"))
+    return (run.flops.total or 0) + _FLOPS_PER_WEIGHT * weights
 
 
 def _worth(before: float, after: float) -> bool:
@@ -120,9 +143,11 @@ def _costs(run: Run, state: State) -> _Costs:
                 spans[min(member.dim, 1), row_of[member.key], column] += present / length
     owners = [slot.name.rpartition(".")[0] if len(slot.shape) > 1 else None for slot in slots]
     flops = np.array([run.flops.by_module.get(o, 0) / owners.count(o) if o else 0 for o in owners])
-    flops = flops / (flops.sum() or 1) * (run.flops.total or 1) / state["flops"]
+    flops = flops / (flops.sum() or 1) * (run.flops.total or 0)
     sizes = np.array([slot.size * (slot.role == "trained") for slot in slots], dtype=float)
-    return _Costs(Shares(spans), flops, sizes / sizes.sum())
+    weights = np.array([_TRUNK_WEIGHT if name in run.channels.trunks else 1 for name in run.kept])
+    work = (flops + _FLOPS_PER_WEIGHT * sizes) / state["flops"]
+    return _Costs(Shares(spans, weights), work, sizes / sizes.sum())
 
 
 def _sub_model(run: Run, ratios: list[float] | None) -> Kept:

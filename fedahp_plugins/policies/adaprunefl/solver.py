@@ -1,4 +1,4 @@
-"""Keep ratios: maximise the sum of log p, with cost(p) <= budget and floor <= p <= 1."""
+"""Keep ratios: maximise the sum of weights * log p, with cost(p) <= budget and floor <= p <= 1."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ Floats = NDArray[np.float64]
 _ITERATIONS = 8
 
 
-def solve_linear(costs: Floats, budget: float, floor: float) -> Floats:
-    """The paper's case, cost = costs . p: p = level / costs, clipped; `floor` if nothing fits.
+def solve_linear(costs: Floats, budget: float, floor: float, weights: Floats) -> Floats:
+    """The paper's case, cost = costs . p: p = level * weights / costs, clipped to its range.
 
     The total is piecewise linear in the level, so we interpolate between its corners.
     """
     costs = np.maximum(costs, 1e-12 * costs.max() + 1e-300)
-    corners = np.sort(np.concatenate([floor * costs, costs]))
-    totals = np.minimum(np.maximum(corners[:, None], floor * costs), costs).sum(1)
-    ratios: Floats = np.minimum(np.maximum(np.interp(budget, totals, corners) / costs, floor), 1)
+    prices = costs / weights
+    corners = np.sort(np.concatenate([floor * prices, prices]))
+    totals = np.minimum(np.maximum(corners[:, None] * weights, floor * costs), costs).sum(1)
+    ratios: Floats = np.minimum(np.maximum(np.interp(budget, totals, corners) / prices, floor), 1)
     return ratios
 
 
@@ -29,6 +30,8 @@ class Shares:
 
     #: (2, tensors, groups): the part of each tensor's two channel dimensions in each group.
     spans: Floats
+    #: How much each group's width matters.
+    weights: Floats
 
     def left(self, ratios: Floats) -> Floats:
         first, second = 1 - self.spans @ (1 - ratios)
@@ -45,7 +48,7 @@ class Shares:
             first, second = 1 - self.spans @ (1 - ratios)
             slopes = (costs * second) @ self.spans[0] + (costs * first) @ self.spans[1]
             allowed = budget - costs @ (first * second) + slopes @ ratios
-            solution = solve_linear(slopes, allowed, floor)
+            solution = solve_linear(slopes, allowed, floor, self.weights)
             # Neighbouring layers overshoot in turn unless we go only half way.
             ratios = solution if iteration == _ITERATIONS - 1 else np.sqrt(ratios * solution)
         return ratios

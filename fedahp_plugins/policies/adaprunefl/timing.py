@@ -10,13 +10,13 @@ import numpy as np
 
 #: Each older reply counts this much less, so that a device that changes is soon followed.
 _DECAY = 0.5
-#: Until a client has trained at two sizes, this part of its time is taken not to depend on FLOPs.
+#: Until a client has trained at two sizes, this part of its time is taken to be fixed.
 _FIXED_SHARE, _PRIOR_WEIGHT = 0.15, 0.02
 MEMORY = 6
 
 
 class Reply(NamedTuple):
-    flops: float  # as a share of the unpruned model's
+    work: float  # as a share of the unpruned model's
     num_examples: int
     train_seconds: float
     other_seconds: float
@@ -24,14 +24,14 @@ class Reply(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """A reply takes `fixed + compute * flops + per_byte * bytes` seconds."""
+    """A reply takes `fixed + compute * work + per_byte * bytes` seconds."""
 
     fixed: float
     compute: float
     per_byte: float
 
-    def seconds(self, flops: float, num_bytes: float) -> float:
-        return self.fixed + self.compute * flops + self.per_byte * num_bytes
+    def seconds(self, work: float, num_bytes: float) -> float:
+        return self.fixed + self.compute * work + self.per_byte * num_bytes
 
 
 def host_delay(histories: Iterable[Sequence[Reply]]) -> float:
@@ -50,12 +50,12 @@ def _intercept(replies: Sequence[Reply]) -> float:
 
 
 def fit_speed(replies: Sequence[Reply], delay: float) -> Speed:
-    flops, examples, train, other, sizes = np.array(replies, dtype=float).T
+    work, examples, train, other, sizes = np.array(replies, dtype=float).T
     weights = _DECAY ** np.arange(len(replies))[::-1]
     train = np.maximum(train, 1e-9) * examples[-1] / examples
     # The paper's k and b: the split of the time that explains the replies best, up to scale.
     shares = np.linspace(0, 1, 21)
-    logs = np.log(train / (shares[:, None] + (1 - shares[:, None]) * np.maximum(flops, 1e-6)))
+    logs = np.log(train / (shares[:, None] + (1 - shares[:, None]) * np.maximum(work, 1e-6)))
     scales = logs @ weights / weights.sum()
     misfit = np.square(logs - scales[:, None]) @ weights
     best = np.argmin(misfit + _PRIOR_WEIGHT * np.square(shares - _FIXED_SHARE))
