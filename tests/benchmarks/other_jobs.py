@@ -1,10 +1,14 @@
 """The defaults against FedAvg on jobs of other kinds: `python -m tests.benchmarks.other_jobs`.
 
-Each prints its held-out loss, averaged over the last tenth of the rounds.
+Each prints its held-out loss, averaged over the last tenth of the rounds. Name jobs to run only
+those.
 """
 
 import argparse
 import inspect
+import sys
+import tarfile
+import typing
 from statistics import fmean
 
 import torch
@@ -13,6 +17,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import fedahp_plugins as ahp
 from fedahp_loop import Federation
+from tests.structure.zoo import UNet
 
 
 def regression():
@@ -56,6 +61,68 @@ def transformer():
     return model, x, y, cross_entropy, lambda p: torch.optim.AdamW(p, 1e-3)
 
 
+def segmentation():
+    """A U-Net finds the discs in a noisy picture, with RMSprop."""
+    grid = torch.stack(torch.meshgrid(*[torch.arange(16.0)] * 2, indexing="ij"))
+    centres, radii = 16 * torch.rand(2280, 3, 2, 1, 1), 1 + 3 * torch.rand(2280, 3, 1, 1)
+    y = ((grid - centres).norm(dim=2) < radii).any(1).long()
+    x = y[:, None] * torch.rand(2280, 3, 1, 1) + torch.randn(2280, 3, 16, 16)
+    return UNet(), x, y, cross_entropy, lambda p: torch.optim.RMSprop(p, 3e-4)
+
+
+class Factors(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(2000, 16), nn.Embedding(500, 16)
+        for table in self.users, self.items:
+            nn.init.normal_(table.weight, std=0.1)
+
+    def forward(self, pairs):
+        return (self.users(pairs[:, 0]) * self.items(pairs[:, 1])).sum(1)
+
+
+def recommender():
+    """Matrix factorisation, with Adagrad. Each client has its own users, and so its own rows."""
+    x = torch.stack([torch.randint(2000, (41000,)), torch.randint(500, (41000,))], 1)
+    x[1000:] = x[1000:][x[1000:, 0].argsort()]
+    y = (torch.randn(2000, 3)[x[:, 0]] * torch.randn(500, 3)[x[:, 1]]).sum(1)
+    y += 0.5 * torch.randn(len(y))
+    return Factors(), x, y, mse_loss, lambda p: torch.optim.Adagrad(p, 0.1)
+
+
+class Sentences(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder, self.head = encoder, nn.Linear(encoder.config.hidden_size, 4)
+
+    def forward(self, tokens):
+        return self.head(self.encoder(tokens, tokens > 0).last_hidden_state[:, 0])
+
+
+def pretrained():
+    """MiniLM, from huggingface.co, learns which module a line is from. Its head learns faster."""
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    sources = [inspect.getsource(module) for module in (argparse, inspect, tarfile, typing)]
+    lines = [(x, n) for n, text in enumerate(sources) for x in text.splitlines() if len(x) > 45]
+    texts, labels = zip(*(lines[i] for i in torch.randperm(len(lines))[:2280]), strict=True)
+    options = {"padding": True, "truncation": True, "max_length": 12, "return_tensors": "pt"}
+    x = AutoTokenizer.from_pretrained(name)(list(texts), **options)["input_ids"]
+
+    def optimizer(parameters):
+        *body, weight, bias = parameters
+        groups = [{"params": body}, {"params": [weight, bias], "lr": 2e-3}]
+        return torch.optim.AdamW(groups, 5e-5, fused=True)
+
+    model = Sentences(AutoModel.from_pretrained(name, add_pooling_layer=False))
+    return model, x, torch.tensor(labels), cross_entropy, optimizer
+
+
+ROUNDS = {regression: 80, language: 80, transformer: 80}
+ROUNDS |= {segmentation: 60, recommender: 80, pretrained: 20}
+
+
 def run(job, rounds, **options):
     torch.manual_seed(0)
     model, x, y, loss_of, make_optimizer = job()
@@ -86,6 +153,6 @@ def run(job, rounds, **options):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for job in regression, language, transformer:
-        for method in "fedavg", "fedahp":
-            print(job.__name__, method, run(job, 80, method=method), flush=True)
+    for job, rounds in ROUNDS.items():
+        for method in ("fedavg", "fedahp") if job.__name__ in sys.argv or not sys.argv[1:] else ():
+            print(job.__name__, method, run(job, rounds, method=method), flush=True)

@@ -71,7 +71,7 @@ class Clock:
 
 def nudge(tensors):
     for tensor in tensors:
-        tensor.detach().add_(torch.randn(tensor.shape), alpha=1e-3)
+        tensor.detach().add_(torch.randn_like(tensor), alpha=1e-3)
 
 
 def exchanges(model, example, arguments, timed):
@@ -85,6 +85,7 @@ def exchanges(model, example, arguments, timed):
                 download = server.send(name)
             with timed("Client.receive", number):
                 state = clients[name].receive(download)
+            state = {key: tensor.to(arguments.device) for key, tensor in state.items()}
             nudge(state[slot.name] for slot in clients[name].layout.with_role("trained"))
             with timed("Client.send", number):
                 upload = clients[name].send(state, num_examples=1, loss=1.0 + name)
@@ -127,12 +128,14 @@ def main():
     parser.add_argument("model", choices=[*MODELS, "start"])
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--cohort", type=int, default=10, help="sets the precision; two answer")
+    parser.add_argument("--device", default="cpu", help="where the model and updates are")
     arguments = parser.parse_args()
     if arguments.model == "start":
         return starts()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     (model, example), timed = MODELS[arguments.model](), Clock()
+    model, example = model.to(arguments.device), example.to(arguments.device)
     report = exchanges(model, example, arguments, timed)
     loop(model, example, arguments, timed)
     for (early, step), seconds in timed.spent.items():
