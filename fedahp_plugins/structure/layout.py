@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedahp_plugins.errors import ModelError
-from fedahp_plugins.lazy import peek
 
 Role = Literal["trained", "buffer", "exact", "frozen"]
 Tensors = dict[str, Tensor]
@@ -174,7 +173,7 @@ class Layout(Mapping[str, Slot]):
     def state_dict(self, tensors: Mapping[str, Tensor]) -> Tensors:
         """A state dict of copies, in the model's own types."""
         return self.with_aliases(
-            {s.name: peek(tensors, s.name).detach().to(s.dtype, copy=True) for s in self.values()}
+            {slot.name: tensors[slot.name].to(slot.dtype, copy=True) for slot in self.values()}
         )
 
 
