@@ -1,4 +1,4 @@
-"""Peak memory of a server and of a client, under the defaults: `python -m tests.benchmarks.memory`.
+"""Peak memory of a server and of a client, under `fedahp`: `python -m tests.benchmarks.memory`.
 
 Each side has a process of its own. A figure is the peak resident size during a step, above that
 of the interpreter after one tiny run has loaded all the code, in multiples of the float32 model.
@@ -8,7 +8,8 @@ of the interpreter after one tiny run has loaded all the code, in multiples of t
 - The client's figures are on top of a model and its gradients, which stay alive throughout. They
   count the messages, and the state dict that `receive` returns.
 
-Each round has a returning client, a first-time client and a checkpoint. Needs Linux.
+Each round has a returning client, first-time clients and a checkpoint. Prefix masks are on, since
+they take more memory. Needs Linux.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def serve(arguments, pipe, folder):
     meter, (model, example) = Meter(), MODELS[arguments.model]()
     size, masked = float32_bytes(model), 0
     with meter("Server()"):
-        server = ahp.Server(model, (example,))
+        server = ahp.Server(model, (example,), ahp.Config(rho_max=0.1))
     del model
     for number in range(arguments.rounds):
         answering = [0, *range(1 + number * arguments.new, 1 + (number + 1) * arguments.new)]
