@@ -59,7 +59,9 @@ class SharedModel:
         for slot in self.whole.with_role("trained"):
             if not weights[slot.name].isfinite().all():
                 raise ModelError(f"'{slot.name}' starts with NaN or infinity. Initialise it.")
-        self.origins = round_origins(self.whole, weights) if config.codec else {}
+        self.origins = (
+            round_origins(self.whole, weights, config.compression) if config.codec else {}
+        )
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         self.tables = {
             name: weights[name]

@@ -60,7 +60,7 @@ def _rounds_to_recover(run: Run, state: State) -> float:
 
 def _next_width(run: Run, name: str, width: int) -> int:
     group = run.channels.groups[name]
-    share = _STEP * min(max(group.size / _WIDE, 1 / 4), 1)
+    share = _STEP * min(max((group.size / _WIDE) ** 1.3, 1 / 4), 1)
     wanted = width - int(width * share)
     if wanted >= _ALIGN_FROM:
         wanted = round(wanted / _ALIGNMENT) * _ALIGNMENT

@@ -22,7 +22,7 @@ _SIGNS_FROM = 100_000
 _LARGE_TENSOR, _ENOUGH_TO_JUDGE, _TINY_TENSOR = 16_000, 2048, 64
 
 
-def round_origins(layout: Layout, weights: Mapping[str, Tensor]) -> Tensors:
+def round_origins(layout: Layout, weights: Mapping[str, Tensor], coarseness: float = 1) -> Tensors:
     """The weights that training starts from. Rounding a random start loses next to nothing."""
     trained = {slot.name: weights[slot.name] for slot in layout.with_role("trained")}
     rounded = {n: w for n, w in trained.items() if w.dim() > 1 and w.numel() >= _TINY_TENSOR}
@@ -30,10 +30,10 @@ def round_origins(layout: Layout, weights: Mapping[str, Tensor]) -> Tensors:
     untrained = any(w.numel() >= _ENOUGH_TO_JUDGE for w in telling) and all(
         map(_looks_random, telling)
     )
-    return trained | {name: _round_origin(weight, untrained) for name, weight in rounded.items()}
+    return trained | {name: _round_origin(w, untrained, coarseness) for name, w in rounded.items()}
 
 
-def _round_origin(weight: Tensor, untrained: bool) -> Tensor:
+def _round_origin(weight: Tensor, untrained: bool, coarseness: float) -> Tensor:
     rows = weight.flatten(1)
     size = typical_size(weight)
     if not size:
@@ -46,7 +46,7 @@ def _round_origin(weight: Tensor, untrained: bool) -> Tensor:
     else:
         # Trained channels differ widely in scale, and a norm layer makes the small ones count.
         scales = rows.square().mean(1, keepdim=True).sqrt().clamp(size / 1024, size)
-        step = torch.exp2((scales * _LEARNED_STEP).log2().round())
+        step = torch.exp2((scales * _LEARNED_STEP * max(coarseness, 1)).log2().round())
     # Adding zero turns -0.0 into 0.0, which would otherwise be a palette entry of its own.
     return ((rows / step).round_().mul_(step) + 0.0).bfloat16().reshape(weight.shape)
 
