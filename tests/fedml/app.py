@@ -126,8 +126,10 @@ def main():
         trace("config", **runner.server.config.model_dump())
     if app.get("virtual_clock"):
         use_virtual_clock()
-    if app.get("no_lingering"):  # FedML's server sleeps for 5 s after its last message
-        fedml_server_manager.time = SimpleNamespace(time=time.time, sleep=lambda _: None)
+    if app.get("no_lingering"):  # FedML's server sleeps for 5 s, so that its last call can end
+        fedml_server_manager.time = SimpleNamespace(
+            time=time.time, sleep=lambda s: runner.runner.com_manager.grpc_server.stop(s).wait()
+        )
     runner.run()
     for report in getattr(runner, "reports", ()):
         trace("report", **asdict(report))

@@ -7,19 +7,12 @@ from safetensors.torch import load_file
 from fedahp_plugins.policies import METHODS
 from tests.fedml import task
 from tests.fedml.jobs import ROUNDS, Silos
+from tests.hosts.methods import options_of
 
 WHOLE = task.size(task.make_model())
 OWN_PARTS = {"trainer": "Trainer", "aggregator": "Aggregator", "no_lingering": True}
 #: With only some clients a round, cross-silo refuses the first two, and the last goes by rank.
 EVERY_CLIENT = {"stc", "lotteryfl", "adaprunefl"}
-
-
-def options_of(method):
-    """Such that each method does what is special to it within a few rounds."""
-    special = {"lth_every": 1, "rho_total": 0.3, "lottery_accuracy": 0.1}
-    # Sub-models go by the clock, so here none may be needed.
-    patient = {"deadline": 1e6} if METHODS[method].defaults.get("stragglers") else {}
-    return {"method": method, "patience": 1, "r_stab": 1.0, **special, **patient}
 
 
 def assert_as_the_plain_loop(programs, cohorts, clients, options):

@@ -69,7 +69,9 @@ def test_simulation_ends_with_the_plain_loops_weights(tmp_path):
 
 
 def test_deployment_ends_with_the_plain_loops_weights(tmp_path):
-    config = run_config(tmp_path, 3, 2, EAGER | {"fedahp-codec": True})
+    # With stragglers we poll for the replies ourselves. No node can miss this deadline.
+    timed = {"fedahp-stragglers": True, "fedahp-deadline": 1e6}
+    config = run_config(tmp_path, 3, 2, EAGER | timed | {"fedahp-codec": True})
     with offline(tmp_path) as net:
         link = SuperLink(net)
         for partition in range(2):

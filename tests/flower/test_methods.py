@@ -8,16 +8,9 @@ from fedahp_flower import fedahp_mod
 from fedahp_loop import Federation
 from fedahp_plugins.policies import METHODS
 from tests.flower.local import INPUTS, MessageApp, batch_norm_mlp, fit, score
+from tests.hosts.methods import options_of
 
 ROUNDS = 5
-
-
-def options_of(method):
-    """Such that each method does what is special to it within a few rounds."""
-    special = {"lth_every": 1, "rho_total": 0.3, "lottery_accuracy": 0.1}
-    # Sub-models go by the clock, so here none may be needed.
-    patient = {"deadline": 1e6} if METHODS[method].defaults.get("stragglers") else {}
-    return {"method": method, "patience": 1, "r_stab": 1.0, **special, **patient}
 
 
 def plain_loop(train, options):
