@@ -35,6 +35,8 @@ from fedahp_plugins.wire.messages import (
 from fedahp_plugins.wire.packing import to_bits
 from fedahp_plugins.wire.updates import write_update
 
+_TRIMS_PER_PASS = 6
+
 
 @dataclass(frozen=True)
 class _Held:
@@ -111,7 +113,6 @@ class Client:
         held, arrival = self._open("train")
         if seconds is None:
             seconds = max(time.time() - arrival, 0.0)
-        heap.trim(self.layout)
         received, settings = held.edition.weights, held.header.settings
         deltas, buffers, norm = self._changes(state_dict, received)
         header = UploadHeader(
@@ -280,12 +281,17 @@ class Client:
         layout = self.layout
         trained = layout.gather(state_dict)
 
+        names = [slot.name for slot in layout.with_role("trained")]
+        trim_at = set(names[:: len(names) // _TRIMS_PER_PASS + 1])
+
         def delta(name: str) -> Tensor:
+            if name in trim_at:  # a pass that keeps a little of each delta leaves gaps
+                heap.trim(layout)
             # A half-precision model started from rounded weights, and that rounding is no update.
             start = peek(received, name).to(layout[name].dtype).to(trained[name].device)
             return (trained[name] - start).contiguous()
 
-        deltas = Lazy((slot.name for slot in layout.with_role("trained")), delta)
+        deltas = Lazy(names, delta)
         buffers = {slot.name: trained[slot.name] for slot in layout.with_role("buffer", "exact")}
         norm = math.hypot(*(float(torch.linalg.vector_norm(delta(name))) for name in deltas))
         if not math.isfinite(norm):
