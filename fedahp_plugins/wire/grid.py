@@ -19,6 +19,7 @@ _MAX_GAIN = 1.25
 _RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
 #: From this size, independent draws travel as their signs alone, which train as well.
 _SIGNS_FROM = 100_000
+_LARGE_LEARNED_TENSOR = 250_000
 _LARGE_TENSOR, _ENOUGH_TO_JUDGE, _TINY_TENSOR = 16_000, 2048, 64
 
 
@@ -46,7 +47,9 @@ def _round_origin(weight: Tensor, untrained: bool, coarseness: float) -> Tensor:
     else:
         # Trained channels differ widely in scale, and a norm layer makes the small ones count.
         scales = rows.square().mean(1, keepdim=True).sqrt().clamp(size / 1024, size)
-        step = torch.exp2((scales * _LEARNED_STEP * max(coarseness, 1)).log2().round())
+        # Each layer's error reaches the output about alike, and in a small one it is cheap to cut.
+        share = _LEARNED_STEP * min(1, weight.numel() / _LARGE_LEARNED_TENSOR) ** 0.5
+        step = torch.exp2((scales * share * max(coarseness, 1)).log2().round())
     # Adding zero turns -0.0 into 0.0, which would otherwise be a palette entry of its own.
     return ((rows / step).round_().mul_(step) + 0.0).bfloat16().reshape(weight.shape)
 

@@ -122,6 +122,18 @@ def test_large_independent_draws_travel_as_signs_but_an_orthogonal_matrix_does_n
     assert torch.linalg.svdvals(origin).min() > 0.6
 
 
+def test_a_small_learned_layer_is_rounded_more_finely_than_a_large_one():
+    model = nn.Sequential(nn.Linear(50, 50), nn.Linear(500, 500))
+    for layer in model:
+        layer.weight.data = layer.weight.data**3
+    origins = round_origins(Layout.of(model), model.state_dict())
+    small, large = (
+        float((origins[f"{n}.weight"] - layer.weight.data).norm() / layer.weight.data.norm())
+        for n, layer in enumerate(model)
+    )
+    assert small < 0.004 < 0.01 < large < 0.03
+
+
 def test_a_random_start_is_rounded_coarsely_and_a_learned_one_finely():
     def error(model):
         origin = round_origins(Layout.of(model), model.state_dict())["weight"]
