@@ -291,9 +291,10 @@ class Client:
             start = peek(received, name).to(layout[name].dtype).to(trained[name].device)
             return (trained[name] - start).contiguous()
 
-        deltas = Lazy(names, delta)
+        # A large model's are made again at each read, which trades time for memory.
+        deltas = Lazy(names, delta) if heap.is_large(layout) else {n: delta(n) for n in names}
         buffers = {slot.name: trained[slot.name] for slot in layout.with_role("buffer", "exact")}
-        norm = math.hypot(*(float(torch.linalg.vector_norm(delta(name))) for name in deltas))
+        norm = math.hypot(*(float(torch.linalg.vector_norm(peek(deltas, n))) for n in names))
         if not math.isfinite(norm):
             raise MessageError(
                 "The trained weights hold NaN or infinity, so training diverged, and nothing was "

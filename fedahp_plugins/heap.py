@@ -17,9 +17,13 @@ _LARGE_MODEL = 1 << 24
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
+def is_large(layout: Layout) -> bool:
+    return sum(slot.size for slot in layout.values()) > _LARGE_MODEL
+
+
 def trim(layout: Layout, cycles: bool = False) -> None:
     """Call before a step that allocates a whole model. Collecting `cycles` first is slow."""
-    if sum(slot.size for slot in layout.values()) > _LARGE_MODEL:
+    if is_large(layout):
         if cycles:
             gc.collect()
         if _trim:

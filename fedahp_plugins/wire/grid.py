@@ -10,7 +10,15 @@ from torch import Tensor
 
 from fedahp_plugins.structure.layout import Layout, Tensors
 from fedahp_plugins.wire.editions import regrid
-from fedahp_plugins.wire.tensors import Quantised, narrow, reach, round_step, sample, typical_size
+from fedahp_plugins.wire.tensors import (
+    CHUNK,
+    Quantised,
+    narrow,
+    reach,
+    round_step,
+    sample,
+    typical_size,
+)
 
 #: A weight moves on the grid only when it is this many steps off: else noise would flip it often.
 _HYSTERESIS = 0.6
@@ -88,8 +96,11 @@ def offset_on_grid(change: Tensor, old: Quantised, relative_step: float) -> Quan
     if not size:
         return Quantised(old.step, torch.zeros_like(old.integers))
     step = round_step(max(relative_step * size, 1e-8 * reach(change), 1e-37))
-    guess, exact = regrid(old, step), change / step
-    return Quantised(step, narrow(_rounded(exact, guess, _gain(sample(exact), sample(guess)))))
+    guess = regrid(old, step)
+    gain = _gain(sample(change) / step, sample(guess))
+    parts = zip(change.reshape(-1).split(CHUNK), guess.reshape(-1).split(CHUNK), strict=True)
+    integers = torch.cat([narrow(_rounded(part / step, near, gain)) for part, near in parts])
+    return Quantised(step, integers.view(change.shape))
 
 
 def _rounded(exact: Tensor, guess: Tensor, gain: float) -> Tensor:

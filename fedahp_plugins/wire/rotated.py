@@ -17,6 +17,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from fedahp_plugins.wire.entropy import Reader, Sparse, Writer, damaged
 from fedahp_plugins.wire.tensors import (
+    CHUNK,
     read_exact,
     read_step,
     round_step,
@@ -63,9 +64,8 @@ def write_rotated(
 ) -> None:
     """Code `delta` where `mask` is set, adding about `noise` times its energy as error."""
     matrix = _as_matrix(delta)
-    sizes = matrix.abs()
     # Rows and columns that training never touched stay exactly zero, and cost next to nothing.
-    rows, columns = sizes.amax(1) > 0, sizes.amax(0) > 0
+    rows, columns = ((matrix.amax(dim) > 0) | (matrix.amin(dim) < 0) for dim in (1, 0))
     for live in rows, columns:
         writer.flags(live.cpu().numpy())
     vector = _crop(matrix, rows, columns).reshape(-1)
@@ -116,32 +116,42 @@ def _compact(vector: Tensor, mask: Tensor) -> Tensor:
 def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotations) -> None:
     unit = typical_size(vector) or 1.0
     rotation = rotations.for_length(len(vector)).to(vector.device)
-    blocks = pad((vector / unit).float(), (0, -len(vector) % len(rotation)))
-    outliers = (blocks[: len(vector)].abs() > _OUTLIER).cpu().numpy()
-    places = torch.from_numpy(np.flatnonzero(outliers)).to(vector.device)
+    far = ((part / unit).abs_() > _OUTLIER for part in vector.split(CHUNK))
+    outliers = torch.cat(list(far)).cpu().numpy()
     writer.flags(outliers)
-    write_exact(writer, vector[places].bfloat16())
-    blocks[places] = 0
-    blocks = blocks.view(-1, len(rotation))
+    write_exact(writer, vector[torch.from_numpy(np.flatnonzero(outliers))].bfloat16())
 
-    norms = torch.linalg.vector_norm(blocks, dim=1).clamp_(min=1e-20)
+    def blocks(start: int, length: int) -> Tensor:
+        """The blocks from entry `start` on, less their outliers."""
+        part = (vector[start : start + length] / unit).float()
+        part[torch.from_numpy(np.flatnonzero(outliers[start : start + length]))] = 0
+        short = -len(part) % len(rotation)
+        return (pad(part, (0, short)) if short else part).view(-1, len(rotation))
+
+    starts = range(0, len(vector), CHUNK)
+    norms = torch.cat([torch.linalg.vector_norm(blocks(s, CHUNK), dim=1) for s in starts])
+    norms.clamp_(min=1e-20)
     fine = noise < _FINE_LEVELS_BELOW_NOISE
     levels = (norms.max() / norms).log2().clamp(max=_OCTAVES).mul(_LEVELS_PER_OCTAVE[fine]).round()
-    scales = _scales(levels, fine)
-    step = _step_for(noise) / math.sqrt(len(rotation))
-    rotated = (blocks @ rotation.T).div_(norms[:, None] * step)
-    peak = float(rotated[int(norms.argmax())].abs().max())
-    if 0 < peak < 0.51:  # a short vector may have nothing large enough to survive the rounding
-        rotated *= 0.51 / peak
-        step *= peak / 0.51
-    integers = rotated.round()
+    # A short vector may have nothing large enough to survive the rounding.
+    strongest = blocks(int(norms.argmax()) * len(rotation), len(rotation))
+    peak = float((strongest @ rotation.T).abs().max() / norms.max())
+    step = min(_step_for(noise) / math.sqrt(len(rotation)), peak / 0.51 or math.inf)
+    integers = norms.new_empty(
+        (len(norms), len(rotation)), dtype=torch.int8 if step > 0.01 else torch.int32
+    )
+    overlaps = torch.empty_like(norms)
+    for start in starts:
+        rows = slice(start // len(rotation), (start + CHUNK) // len(rotation))
+        rotated = (blocks(start, CHUNK) @ rotation.T).div_(norms[rows, None] * step)
+        integers[rows] = rounded = rotated.round()
+        overlaps[rows] = torch.linalg.vecdot(rounded, rotated)
     # The gain makes the decoded vector's projection on the true one exactly right.
-    overlap = float((torch.linalg.vecdot(integers, rotated) * scales * norms).sum()) * step
+    overlap = float((overlaps * _scales(levels, fine) * norms).sum()) * step
     write_step(writer, round_step(unit * float(norms.square().sum()) / overlap if overlap else 0))
     writer.choice(fine, 2)
     writer.integers(np.diff(levels.int().cpu().numpy(), prepend=0))
-    small = torch.int8 if step > 0.01 else torch.int32
-    writer.sparse(Sparse.of(integers.to(small).cpu().numpy().ravel()))
+    writer.sparse(Sparse.of(integers.cpu().numpy().ravel()))
 
 
 def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:

@@ -12,6 +12,8 @@ from torch import Tensor
 from fedahp_plugins.wire.entropy import Reader, Writer, damaged
 from fedahp_plugins.wire.packing import bits_dtype, from_bits, to_bits
 
+#: Large tensors are worked on in parts of this size, so that temporaries stay small.
+CHUNK = 1 << 18
 _SAMPLE_SIZE = 4096
 _BUFFER_BITS_DROPPED = 8
 

@@ -8,8 +8,7 @@ of the interpreter after one tiny run has loaded all the code, in multiples of t
 - The client's figures are on top of a model and its gradients, which stay alive throughout. They
   count the messages, and the state dict that `receive` returns.
 
-Each round has a returning client, first-time clients and a checkpoint. Prefix masks are on, since
-they take more memory. Needs Linux.
+Each round has a returning client, first-time clients and a checkpoint. Needs Linux.
 """
 
 import argparse
@@ -76,7 +75,7 @@ def serve(arguments, pipe, folder):
     meter, (model, example) = Meter(), MODELS[arguments.model]()
     size, masked = float32_bytes(model), 0
     with meter("Server()"):
-        server = ahp.Server(model, (example,), ahp.Config(rho_max=0.1))
+        server = ahp.Server(model, (example,), ahp.Config(rho_max=arguments.rho_max))
     del model
     for number in range(arguments.rounds):
         answering = [0, *range(1 + number * arguments.new, 1 + (number + 1) * arguments.new)]
@@ -113,6 +112,7 @@ def main():
     parser.add_argument("model", choices=MODELS, nargs="?", default="124m")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--new", type=int, default=2, help="first-time clients in each round")
+    parser.add_argument("--rho-max", type=float, default=0, help="prefix masks take more memory")
     parser.add_argument("--prune", action="store_true", help="also measure a prune at the end")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")

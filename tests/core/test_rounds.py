@@ -267,3 +267,18 @@ def test_a_failing_evaluation_can_be_tried_again():
     assert server.end_round(lambda _: torch.tensor(0.5)).accuracy == 0.5
     play(clean, {0: ahp.Client()})
     assert_same(server.model.state_dict(), clean.model.state_dict())
+
+
+@pytest.mark.parametrize("method", ["fedahp", "fedahp-paper", "stc", "lotteryfl"])
+def test_a_large_models_way_of_saving_memory_gives_the_same_weights(method, monkeypatch):
+    def trained():
+        run = support.federation(support.mlp(256, norm=True), method=method)
+        for _ in range(3):
+            run.round(range(3), support.train)
+        return run.model.state_dict()
+
+    usual = trained()
+    monkeypatch.setattr("fedahp_plugins.heap._LARGE_MODEL", 0)
+    monkeypatch.setattr("fedahp_plugins.wire.rotated.CHUNK", 512)
+    monkeypatch.setattr("fedahp_plugins.wire.grid.CHUNK", 512)
+    support.assert_same(trained(), usual)

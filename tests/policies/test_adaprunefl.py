@@ -137,6 +137,14 @@ def test_an_even_fleet_keeps_the_whole_model():
         assert set(with_it.widths.values()) == {(64, 64)}
 
 
+def test_one_slow_reply_is_taken_for_a_pause_and_two_for_a_change():
+    fleet, widths = Fleet(stragglers=True), []
+    for seconds in 3, 3, 30, 30, 30:
+        fleet.round({0: 3, 1: 3, 2: seconds})
+        widths.append(fleet.widths[2])
+    assert widths[3] == (64, 64) > widths[4]
+
+
 @pytest.mark.parametrize("claim", [0.0, 1e12])
 def test_a_client_that_reports_nonsense_harms_only_itself(claim):
     honest, lied_to = Fleet(method="adaprunefl"), Fleet(method="adaprunefl")

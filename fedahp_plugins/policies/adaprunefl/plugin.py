@@ -96,7 +96,14 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     deadline = run.config.deadline or max(
         whole_time(fleet[int(_WHOLE_QUANTILE * len(fleet))]), min(map(whole_time, cohort.values()))
     )
-    late = {c: speed for c, speed in cohort.items() if _worth(whole_time(speed), deadline)}
+
+    def is_late(client: str) -> bool:
+        """One slow reply after quick ones may be a pause, and does not count."""
+        earlier = histories.get(client, [])[:-1]
+        fits = [cohort[client], *([fit_speed(earlier, delay)] if earlier else [])]
+        return _worth(min(map(whole_time, fits)), deadline)
+
+    late = {client: speed for client, speed in cohort.items() if is_late(client)}
     if late and not run.channels.groups:
         run.say("no-sub-models", "slow clients get the whole model: no layer can shrink", once=True)
     if not (late and run.channels.groups):
