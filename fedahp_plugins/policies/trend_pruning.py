@@ -38,13 +38,19 @@ class TrendPruning:
             why = "the score is flat, but no better than at first, so this may not be convergence"
         elif config.num_rounds and run.round + _rounds_to_recover(run, state) > config.num_rounds:
             why = "too few rounds are left to recover from a prune"
-        elif _cut(run, run.kept.keys() - run.channels.trunks) or _cut(run, run.channels.trunks):
+        elif prune_once(run):
             state["last"] = len(scores)
             return
         else:
             state["done"] = True
             why = "no layer has a channel to spare within rho_total"
         run.say("not-pruning", f"not pruning: {why}", once=True)
+
+
+def prune_once(run: Run) -> bool:
+    """The next step: trunks are cut only when no branch can be. False if nothing could."""
+    trunks = run.channels.trunks
+    return _cut(run, run.kept.keys() - trunks) or _cut(run, trunks)
 
 
 def _cut(run: Run, names: set[str]) -> bool:

@@ -84,9 +84,11 @@ class _Input(nn.PReLU):
     """Stands in the graph for one of the model's inputs."""
 
 
-def _has_channels(example: Tensor) -> bool:
-    # In three dimensions the channels may be second or last.
-    return example.is_floating_point() and example.dim() in (2, 4, 5)
+def _has_channels(example: Tensor, model: nn.Module) -> bool:
+    # In three dimensions the channels may be second or last, and a convolution tells which.
+    widths = {m.in_channels for m in model.modules() if isinstance(m, nn.Conv1d)}
+    signal = example.dim() == 3 and example.shape[1] in widths and example.shape[2] not in widths
+    return example.is_floating_point() and (signal or example.dim() in (2, 4, 5))
 
 
 def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, str]]:
@@ -98,7 +100,11 @@ def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, 
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     # The graph sees only what has gradients and a known width, as a concatenated input must.
-    sources = {id(x): _Input(x.shape[1]) for x in tensors_in(inputs) if _has_channels(x)}
+    sources = {
+        id(x): _Input(x.shape[1], dtype=x.dtype)
+        for x in tensors_in(inputs)
+        if _has_channels(x, model)
+    }
 
     def forward(*_: object) -> list[Tensor]:
         marked = tree_map_only(Tensor, lambda x: sources.get(id(x), lambda x: x)(x), inputs)

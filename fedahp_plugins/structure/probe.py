@@ -27,9 +27,12 @@ class Probe:
     def __init__(self, model: nn.Module, inputs: Any, whole: Layout, paddable: bool) -> None:
         heap.trim(whole)
         noise = torch.Generator().manual_seed(0)
-        self.model = copy_model(model).cpu().float().eval()
+        # Half precision would hide small mistakes. A model in double may cast its inputs to that.
+        double = any(slot.dtype == torch.float64 for slot in whole.with_role("trained"))
+        dtype = torch.float64 if double else torch.float32
+        self.model = copy_model(model).to("cpu", dtype).eval()
         load_one_by_one(self.model, whole, lambda _: torch.zeros(()))
-        self.inputs = tree_map_only(Tensor, lambda x: _varied(x.detach().cpu(), noise), inputs)
+        self.inputs = tree_map_only(Tensor, lambda x: _varied(x, dtype, noise), inputs)
         self._layout = Layout.of(self.model)
         self._paddable = paddable
         self._weights = self._layout.gather(self.model.state_dict())
@@ -140,10 +143,11 @@ def _stand_in(
     return random.uniform_(0.5, 1.0, generator=noise)
 
 
-def _varied(example: Tensor, noise: torch.Generator) -> Tensor:
+def _varied(example: Tensor, dtype: torch.dtype, noise: torch.Generator) -> Tensor:
+    example = example.detach().cpu()
     if not example.is_floating_point():
         return example
-    return example.float() if example.any() else torch.rand(example.shape, generator=noise)
+    return (example if example.any() else torch.rand(example.shape, generator=noise)).to(dtype)
 
 
 def _mass(hook_arguments: tuple[Any, ...], channel_dim: int) -> Tensor:

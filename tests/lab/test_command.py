@@ -112,8 +112,9 @@ def test_a_users_model_is_checked_and_trained(tmp_path, capsys):
     )
     assert main(["check", "own_net:net", "--input", "1,16,16"]) == 0
     said = capsys.readouterr().out
-    assert "parameters: 10,690 -> 4,282" in said
-    assert "FLOPs: 10,640 -> 4,256" in said
+    assert "now: 10,690 parameters, 10,640 FLOPs" in said
+    assert "after prune 1: 9,889 parameters, 9,842 FLOPs" in said
+    assert "at rho_total=0.85: 1,612 parameters, 1,596 FLOPs" in said
     assert "3 is left whole: it is an output" in said
     assert main(f"run {SMALL} --model own_net.py:net".split()) == 0
     assert "10,690" in capsys.readouterr().out

@@ -133,6 +133,24 @@ def test_coupled_channels_go_together(name):
     assert [m.out_channels for m in run.model.modules() if isinstance(m, nn.Conv2d)] == widths
 
 
+def test_a_signal_that_is_concatenated_with_its_features():
+    model = Net(
+        lambda m, x: m.out(torch.cat([m.a(x), x, m.b(x)], 1)),
+        a=nn.Conv1d(3, 16, 1),
+        b=nn.Conv1d(3, 8, 1),
+        out=nn.Conv1d(27, 2, 1),
+    )
+    run, _ = train_prune_reload(model, (torch.randn(4, 3, 10),), 0.5)
+    assert (run.model.a.out_channels, run.model.b.out_channels) == (8, 4)
+
+
+def test_a_model_in_double_precision_that_casts_its_input():
+    model = Net(lambda m, x: m.b(m.a(x.double()).relu()), a=nn.Linear(5, 16), b=nn.Linear(16, 2))
+    server = ahp.Server(model.double(), (torch.randn(4, 5),))
+    assert server.prune(0.5)
+    assert server.model.a.weight.shape == (8, 5)
+
+
 def test_several_inputs():
     model = Net(
         lambda m, x, y: m.out(m.a(x) * m.b(y)),

@@ -14,6 +14,7 @@ import fedahp_plugins as ahp
 from fedahp_plugins.lab import models
 from fedahp_plugins.lab.commands.flags import add_flags, given, positive
 from fedahp_plugins.lab.display import console
+from fedahp_plugins.policies.trend_pruning import prune_once
 
 _TRIAL_ROUNDS = 5
 
@@ -31,8 +32,13 @@ def main(arguments: Namespace) -> None:
     run = server.run
     before, widths = run.report(), {name: len(kept) for name, kept in run.kept.items()}
     first, later, upload = _message_sizes(server, arguments.cohort)
-    server.prune(server.config.rho_total)
-    after = run.report()
+    stages = {"now": before}
+    for count in 1, 2, 3:
+        if prune_once(run):
+            stages[f"after prune {count}"] = run.report()
+    limits = {n: w - int(w * server.config.rho_total + 1e-9) for n, w in widths.items()}
+    run.narrow(limits)
+    stages[f"at rho_total={server.config.rho_total}"] = run.report()
 
     table = Table("shrinks", "channels", "at least", "tensors that follow")
     for name, kept in run.kept.items():
@@ -45,9 +51,12 @@ def main(arguments: Namespace) -> None:
     for name, reason in run.channels.left_whole.items():
         console.print(f"{name} is left whole: {reason}", soft_wrap=True)
     lines = [
-        f"\nPruned to rho_total={server.config.rho_total}; the guard may stop sooner:",
-        f"  parameters: {before.parameters:,} -> {after.parameters:,}",
-        f"  FLOPs: {before.flops:,} -> {after.flops:,}" if before.flops else "  FLOPs: unknown",
+        "\nEach prune waits for the score to level off, and the guard stops them if it suffers:",
+        *(
+            f"  {stage}: {size.parameters:,} parameters"
+            + (f", {size.flops:,} FLOPs" if size.flops else "")
+            for stage, size in stages.items()
+        ),
         f"  not counted: {', '.join(run.flops.uncounted) or 'nothing'}",
         f"Messages before any prune, for random updates in a cohort of {arguments.cohort}:",
         f"  float32, each way: {decimal(4 * sum(s.size for s in run.layout.select({}).values()))}",
