@@ -70,10 +70,10 @@ def _factor(size: float, power: float, weakness: float, limits: tuple[float, flo
 
 
 def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:
-    """A factor on the download step that keeps clients from lagging behind steady progress.
+    """A factor on the download step that keeps clients from lagging behind the exact weights.
 
     Where updates mostly jitter, what the grid holds back is harmless. Where they keep asking for
-    just what it holds back, as in fine-tuning or under Adam, a coarse grid slows learning.
+    just what it holds back, as near an optimum, a coarse grid slows learning.
     """
     asked = energy = 0.0
     for slot in run.layout.with_role("trained"):
