@@ -152,3 +152,12 @@ def test_a_client_that_reports_nonsense_harms_only_itself(claim):
         honest.round(MIXED)
         lied_to.round(MIXED, {4: claim})
     assert [lied_to.widths[name] for name in range(4)] == [honest.widths[name] for name in range(4)]
+
+
+def test_an_absurdly_slow_client_does_not_move_the_others_deadline():
+    usual, with_outlier = Fleet(method="adaprunefl"), Fleet(method="adaprunefl")
+    for _ in range(3):
+        usual.round(MIXED)
+        with_outlier.round(MIXED | {4: 1e9})
+    assert with_outlier.widths[3] == usual.widths[3] < (64, 64)
+    assert with_outlier.widths[4] == (8, 8)

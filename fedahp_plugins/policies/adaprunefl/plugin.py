@@ -24,6 +24,8 @@ _WIDTH_STEPS = 8
 _WHOLE_QUANTILE = 1 / 3
 #: A trunk matters this many times as much as a branch, and our own deadline leaves it this wide.
 _TRUNK_WEIGHT, _TRUNK_KEEP = 30.0, 0.75
+#: A client that needs this many times the deadline even so is an outlier, and cannot move it.
+_MAX_STRETCH = 2
 #: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
 _FLOPS_PER_WEIGHT = 2
 
@@ -120,7 +122,8 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     if not run.config.deadline:
         # The round waits for its slowest client, so narrowing others past that gains nothing.
         least = np.where(costs.shares.weights > 1, max(_TRUNK_KEEP, floor), floor)
-        deadline = max(deadline, *(time_with(client, least) for client in late))
+        needs = [time_with(client, least) for client in late]
+        deadline = max([deadline, *(need for need in needs if need < _MAX_STRETCH * deadline)])
     state["deadline"], plans = deadline, {}
     for client, speed in late.items():
         ratios = costs.shares.solve(seconds[client], deadline - speed.fixed, floor)
