@@ -85,18 +85,19 @@ class CounterAggregation:
         total = sum(receipt.num_examples for receipt in aggregation.receipts)
         means = {s.name: _Mean(s) for s in run.layout.with_role("trained", "buffer", "exact")}
         changed = set()
-        # A narrower layer sums fewer inputs, so a sub-model's statistics would not fit the whole.
-        narrowed = {str(receipt.client_id) for receipt in aggregation.receipts if receipt.kept}
-        ignored_buffers = narrowed if len(narrowed) < len(aggregation.receipts) else set()
+        any_whole = not all(receipt.kept for receipt in aggregation.receipts)
         for update in aggregation.updates():
             share = update.num_examples / total
             for name in update.deltas:
                 delta = peek(update.deltas, name)
                 means[name].add(update.layout[name], delta, update.masks.get(name), share)
-            if str(update.client_id) in ignored_buffers:
-                continue
-            for name, value in update.buffers.items():
-                sent = update.layout[name]
+            # From its first narrower layer on, a sub-model's statistics would not fit the whole.
+            for name, sent in update.layout.items():
+                if any_whole and sent.shape != run.layout[name].shape:
+                    break
+                if name not in update.buffers:
+                    continue
+                value = update.buffers[name]
                 before = run.layout[name].move(old[name], sent)
                 if not torch.equal(value, before):
                     changed.add(name)

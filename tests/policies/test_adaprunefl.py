@@ -161,3 +161,22 @@ def test_an_absurdly_slow_client_does_not_move_the_others_deadline():
         with_outlier.round(MIXED | {4: 1e9})
     assert with_outlier.widths[3] == usual.widths[3] < (64, 64)
     assert with_outlier.widths[4] == (8, 8)
+
+
+def test_a_sub_models_statistics_count_up_to_its_first_narrower_layer():
+    class NarrowSecond:
+        @ahp.hookimpl
+        def on_broadcast(self, broadcast):
+            broadcast.kept = {"2": [0, 1]} if broadcast.client_id else {}
+
+    def train(client, model):
+        for norm in model[1], model[3]:
+            norm.running_mean += 1 + 2 * client
+        return 1, None
+
+    layers = nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.BatchNorm1d(4)
+    model = nn.Sequential(*layers, nn.Linear(4, 3))
+    run = support.federation(model, [NarrowSecond()], method="fedavg")
+    run.round([0, 1], train)
+    assert run.model[1].running_mean.tolist() == [2] * 4
+    assert run.model[3].running_mean.tolist() == [1] * 4

@@ -21,11 +21,13 @@ _UNSEEN_QUANTILE = 0.75
 #: Widths go in so many steps, so that clients share downloads and seldom change shape.
 _WIDTH_STEPS = 8
 #: This share of the fleet, the quickest, trains the whole model.
-_WHOLE_QUANTILE = 1 / 3
+_WHOLE_QUANTILE = 0.25
 #: A trunk matters this many times as much as a branch, and our own deadline leaves it this wide.
 _TRUNK_WEIGHT, _TRUNK_KEEP = 30.0, 0.75
 #: A client that needs this many times the deadline even so is an outlier, and cannot move it.
 _MAX_STRETCH = 2
+#: Links vary, and the round waits for the unluckiest: sub-models allow for one this much slower.
+_LINK_MARGIN = 1.5
 #: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
 _FLOPS_PER_WEIGHT = 2
 
@@ -111,8 +113,9 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     if not (late and run.channels.groups):
         return {}
     costs, floor = _costs(run, state), run.config.min_keep
+    moved = _LINK_MARGIN * state["bytes"] * costs.sizes
     seconds = {
-        client: speed.compute * costs.work + speed.per_byte * state["bytes"] * costs.sizes
+        client: speed.compute * costs.work + speed.per_byte * moved
         for client, speed in late.items()
     }
 
@@ -127,7 +130,7 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     state["deadline"], plans = deadline, {}
     for client, speed in late.items():
         ratios = costs.shares.solve(seconds[client], deadline - speed.fixed, floor)
-        if _worth(whole_time(speed), time_with(client, ratios)):
+        if _worth(time_with(client, np.ones_like(ratios)), time_with(client, ratios)):
             plans[client] = ratios.tolist()
     return plans
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +34,11 @@ class Speed(NamedTuple):
 
 
 def host_delay(histories: Iterable[Sequence[Reply]]) -> float:
-    """The time that every exchange takes, whatever its size. No one client can move it far."""
-    return median(map(_intercept, histories))
+    """The time that every exchange takes, whatever its size. No one client can move it far.
+
+    A client whose messages were all alike gives only an upper bound, hence the lower quartile.
+    """
+    return float(np.quantile([_intercept(replies) for replies in histories], 0.25))
 
 
 def _intercept(replies: Sequence[Reply]) -> float:
