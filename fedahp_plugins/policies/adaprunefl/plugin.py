@@ -26,9 +26,8 @@ _WHOLE_QUANTILE = 0.25
 _TRUNK_WEIGHT, _TRUNK_KEEP = 30.0, 0.75
 #: A client that needs this many times the deadline even so is an outlier, and cannot move it.
 _MAX_STRETCH = 2
-#: Links vary by about this factor. The deadline is set for a good one, since bytes are cheap to
-#: save, and sub-models are sized for a bad one, since the round waits for the unluckiest.
-_LINK_SPREAD = 1.35
+#: Links vary, and the round waits for the unluckiest: sub-models allow for one this much slower.
+_LINK_MARGIN = 1.5
 #: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
 _FLOPS_PER_WEIGHT = 2
 
@@ -92,7 +91,7 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     if not (late and run.channels.groups):
         return {}
     costs, floor = _costs(run, state), run.config.min_keep
-    moved = _LINK_SPREAD * state["bytes"] * costs.sizes
+    moved = _LINK_MARGIN * state["bytes"] * costs.sizes
     seconds = {c: speed.compute * costs.work + speed.per_byte * moved for c, speed in late.items()}
 
     def time_with(client: str, ratios: Floats) -> float:
@@ -124,18 +123,18 @@ def _late_clients(run: Run, state: State) -> tuple[float, dict[str, Speed]]:
     fleet = sorted(speeds.values(), key=whole_time)
     unseen = fleet[int(_UNSEEN_QUANTILE * (len(fleet) - 1))]
     cohort = {str(client): speeds.get(str(client), unseen) for client in run.cohort}
-    times = {client: whole_time(speed) for client, speed in cohort.items()}
-    for client in times:  # one slow reply after quick ones may be a pause, and does not count
-        if earlier := histories.get(client, [])[:-1]:
-            times[client] = min(times[client], whole_time(fit_speed(earlier, delay)))
-    deadline, quick = run.config.deadline, int(_WHOLE_QUANTILE * len(fleet))
-    if deadline is None:
-        if not _worth(max(times.values()), whole_time(fleet[quick])):
-            return math.inf, {}  # an even fleet
-        aims = sorted(speed.seconds(work, state["bytes"] / _LINK_SPREAD) for speed in fleet)
-        # Someone must train the whole model, or its last channels and its statistics go stale.
-        deadline = max(aims[quick], min(times.values()))
-    return deadline, {c: speed for c, speed in cohort.items() if _worth(times[c], deadline)}
+    # Someone must train the whole model, or its last channels and its statistics go stale.
+    deadline = run.config.deadline or max(
+        whole_time(fleet[int(_WHOLE_QUANTILE * len(fleet))]), min(map(whole_time, cohort.values()))
+    )
+
+    def is_late(client: str) -> bool:
+        """One slow reply after quick ones may be a pause, and does not count."""
+        earlier = histories.get(client, [])[:-1]
+        fits = [cohort[client], *([fit_speed(earlier, delay)] if earlier else [])]
+        return _worth(min(map(whole_time, fits)), deadline)
+
+    return deadline, {client: speed for client, speed in cohort.items() if is_late(client)}
 
 
 def _work(run: Run) -> float:
