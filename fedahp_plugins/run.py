@@ -113,6 +113,11 @@ class Run:
         return self._shared.layout
 
     @property
+    def tables(self) -> list[str]:
+        """The embedding tables that the codec rounds."""
+        return list(self._shared.tables)
+
+    @property
     def flops(self) -> FlopCount:
         return self._shared.flops
 

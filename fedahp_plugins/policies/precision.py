@@ -21,6 +21,8 @@ _MAX_LAG, _LAG_GAIN, _MIN_FACTOR = 0.15, 0.25, 0.1
 _LARGE_TENSOR = 16_000
 #: A model below this size is cheap beside a message's header, and has no weights to spare.
 _SMALL_MODEL = 20_000
+#: Nor has one that is nearly all embeddings, as a recommender is: no layer averages their errors.
+_MIN_SHARE_IN_LAYERS = 0.25
 #: The least and the most by which a tensor's weakness scales its upload noise and download step.
 _NOISE_FACTORS, _STEP_FACTORS = (0.1, 24.0), (0.3, 4.0)
 
@@ -94,7 +96,9 @@ def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:
 
 def _coarseness(run: Run) -> float:
     size = sum(slot.size for slot in run.layout.select({}).with_role("trained"))
-    return run.config.compression / run.progress.caution * min(1, max(size / _SMALL_MODEL, 0.02))
+    in_tables = sum(run.layout[name].size for name in run.tables)
+    spare = min(size / _SMALL_MODEL, (size - in_tables) / size / _MIN_SHARE_IN_LAYERS, 1)
+    return run.config.compression / run.progress.caution * max(spare, 0.02)
 
 
 def _relative_sizes(layout: Layout) -> dict[str, float]:

@@ -47,3 +47,20 @@ def test_a_tensor_that_hardly_moves_costs_few_bytes_and_the_server_loses_none_of
     run, uneven = played([lambda _: drift, lambda _: drift / 100], 10)
     assert uneven[-1].bytes_up < 0.7 * even[-1].bytes_up
     assert progress(run.server.run.weights["1.weight"], drift) == pytest.approx(0.1, rel=0.15)
+
+
+def test_a_model_that_is_all_embeddings_gets_its_updates_more_exactly():
+    change = torch.randn(200, 200)
+
+    def train(client, local):
+        local.weight.data += change
+        return 1, None
+
+    def error(model, example):
+        nn.init.zeros_(model.weight)
+        run = Federation(model, (example,))
+        run.round(range(5), train)
+        return (run.model.weight - change).square().mean()
+
+    assert error(nn.Embedding(200, 200), torch.tensor([1])) < 0.02
+    assert error(nn.Linear(200, 200, bias=False), torch.ones(1, 200)) > 0.3
