@@ -52,6 +52,8 @@ def train_prune_reload(model, inputs, ratio=0.3, rate=1e-4, **options):
 def test_the_models_that_users_bring(name):
     model, inputs = ZOO[name]()
     options = {"prune_frozen": True, "rate": 0.1} if "lora" in name else {}
+    if name == "resnet50":  # untrained, its loss is so rough that longer steps can raise it
+        options["rate"] = 1e-6
     run, _ = train_prune_reload(model, inputs, **options)
     assert run.server.run.flops.total < 0.9 * count_flops(model, inputs).total
 
