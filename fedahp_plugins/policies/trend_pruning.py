@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from statistics import fmean, pstdev
 
+import numpy as np
+
 from fedahp_plugins import Run, hookimpl
 from fedahp_plugins.policies.paper_pruning import has_new_score
 from fedahp_plugins.values import State
@@ -38,6 +40,8 @@ class TrendPruning:
             why = "the score is flat, but no better than at first, so this may not be convergence"
         elif config.num_rounds and run.round + _rounds_to_recover(run, state) > config.num_rounds:
             why = "too few rounds are left to recover from a prune"
+        elif _gain_at_the_end(run) >= config.r_stab * level:
+            why = "the score has paused, but its longer trend will still be rising at the end"
         elif prune_once(run):
             state["last"] = len(scores)
             return
@@ -59,9 +63,25 @@ def _cut(run: Run, names: set[str]) -> bool:
 
 def _rounds_to_recover(run: Run, state: State) -> float:
     """Time for the guard's trial, which counts scores, and as long again should it fail."""
-    rounds_per_score = (run.scores[-1][0] - run.scores[0][0]) / (len(run.scores) - 1)
     trial: int = max(run.config.guard_rounds, state.get("longest_trial", 0))
-    return trial * (rounds_per_score + 1)
+    return trial * (_rounds_per_score(run) + 1)
+
+
+def _gain_at_the_end(run: Run) -> float:
+    """The most that a score is likely to gain in the last round, or in this one if that is open.
+
+    A prune sets learning back by some rounds, which costs little only once it has levelled off.
+    """
+    rounds, scores = np.array(run.scores[len(run.scores) // 3 :]).T
+    if len(rounds) < 3:
+        return 0.0
+    (slope, _), covariance = np.polyfit(np.log(rounds), scores, 1, cov=True)
+    likely = float(slope + covariance[0, 0] ** 0.5)
+    return likely * _rounds_per_score(run) / (run.config.num_rounds or run.round)
+
+
+def _rounds_per_score(run: Run) -> float:
+    return (run.scores[-1][0] - run.scores[0][0]) / (len(run.scores) - 1)
 
 
 def _next_width(run: Run, name: str, width: int) -> int:

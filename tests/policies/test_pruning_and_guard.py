@@ -9,9 +9,8 @@ RISE = [0.3, 0.6, 0.8]
 
 def follow(scores, run=None, **options):
     """Feed scores to the default method. Gives it, and its events as (round, kind)."""
-    run = run or support.federation(
-        support.mlp(128), **{"patience": 2, "guard_rounds": 4} | options
-    )
+    quick = {"patience": 2, "guard_rounds": 4, "num_rounds": 1000}
+    run = run or support.federation(support.mlp(128), **quick | options)
     reports = [run.round([0], support.train, lambda _, s=score: s) for score in scores]
     said = [(r.round, kind) for r in reports for kind in support.kinds(r) if kind != "left-whole"]
     return run, said
@@ -72,6 +71,15 @@ def test_the_log_says_why_an_unscored_model_does_not_shrink():
 
 def test_no_prune_comes_too_late_to_recover():
     assert follow(RISE + [0.9] * 8, num_rounds=11)[1] == [(7, "not-pruning")]
+
+
+@pytest.mark.parametrize(
+    ("num_rounds", "event"), [(60, "not-pruning"), (None, "not-pruning"), (400, "prune")]
+)
+def test_a_pause_in_a_falling_loss_is_pruned_only_if_it_has_time_to_level_off(num_rounds, event):
+    losses = [1 - 0.02 * n for n in range(20)] + [0.62] * 3
+    _, said = follow([{"loss": loss} for loss in losses], num_rounds=num_rounds)
+    assert said == [(23, event)]
 
 
 def test_a_prune_that_does_not_recover_is_undone_and_pruning_stops():
