@@ -118,9 +118,16 @@ class Plugins:
                 masks[name] = masks[name] & mask if name in masks else mask
         return masks
 
-    def taking_state(self, *hook_names: str) -> list[str]:
-        impls = [impl for hook in hook_names for impl in self._ordered(hook, self.names)]
-        return sorted({impl.plugin_name for impl in impls if "state" in impl.argnames})
+    def with_personal_state(self) -> list[str]:
+        """Those whose client side takes a `state`, unless they set `personal_state = False`."""
+        return sorted(
+            {
+                impl.plugin_name
+                for hook in ("on_client_receive", "on_client_update")
+                for impl in self._ordered(hook, self.names)
+                if "state" in impl.argnames and getattr(impl.plugin, "personal_state", True)
+            }
+        )
 
     def dump(self) -> dict[str, State]:
         """The states, once it is sure that each can be stored."""

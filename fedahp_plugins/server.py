@@ -147,7 +147,7 @@ class Server:
     @property
     def stateful_on_clients(self) -> list[str]:
         """The plugins that keep state of their own on each client."""
-        return self._plugins.taking_state("on_client_receive", "on_client_update")
+        return self._plugins.with_personal_state()
 
     def prune(self, ratio: float) -> bool:
         """Remove this share of each layer's channels now. False if no layer could shrink."""

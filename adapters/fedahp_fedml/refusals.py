@@ -23,8 +23,6 @@ _SWITCHES = {
     "use_customized_hierarchical": "a silo's other processes would not follow a prune",
     "using_mlops": "our rounds do not report to FedML's cloud platform",
 }
-#: These keep on a client only what goes with the model that it holds, and nothing of its own.
-_STATE_OF_THE_MODEL = {"fedlth"}
 _AGGREGATION_STEPS = "on_before_aggregation", "aggregate", "on_after_aggregation"
 
 
@@ -40,8 +38,7 @@ def refuse_unserved(
 def refuse_state_that_cannot_move(job: Job, server: ahp.Server) -> None:
     """In cross-silo, a process that serves other clients each round would mix up what they keep."""
     if job.args.client_num_per_round < job.args.client_num_in_total:
-        personal = [name for name in server.stateful_on_clients if name not in _STATE_OF_THE_MODEL]
-        kept = [f"The plugin '{name}' keeps state" for name in personal]
+        kept = [f"The plugin '{name}' keeps state" for name in server.stateful_on_clients]
         kept += ["Some weights stay"] if server.config.local_keys else []
         _refuse(
             [

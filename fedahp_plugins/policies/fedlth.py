@@ -17,6 +17,8 @@ from fedahp_plugins.values import State
 
 class FedLTH:
     name = "fedlth"
+    #: A client keeps only the mask of the model that it holds.
+    personal_state = False
 
     @hookimpl
     def on_start(self, run: Run) -> None:

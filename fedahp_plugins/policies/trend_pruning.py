@@ -90,4 +90,9 @@ def _next_width(run: Run, name: str, width: int) -> int:
     wanted = width - int(width * share)
     if wanted >= _ALIGN_FROM:
         wanted = round(wanted / _ALIGNMENT) * _ALIGNMENT
-    return max(wanted, group.width - int(group.width * run.config.rho_total + 1e-9))
+    return max(wanted, least_width(run, name))
+
+
+def least_width(run: Run, name: str) -> int:
+    width = run.channels.groups[name].width
+    return width - int(width * run.config.rho_total + 1e-9)

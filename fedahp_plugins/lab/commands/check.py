@@ -14,7 +14,7 @@ import fedahp_plugins as ahp
 from fedahp_plugins.lab import models
 from fedahp_plugins.lab.commands.flags import add_flags, given, positive
 from fedahp_plugins.lab.display import console
-from fedahp_plugins.policies.trend_pruning import prune_once
+from fedahp_plugins.policies.trend_pruning import least_width, prune_once
 
 _TRIAL_ROUNDS = 5
 
@@ -36,8 +36,7 @@ def main(arguments: Namespace) -> None:
     for count in 1, 2, 3:
         if prune_once(run):
             stages[f"after prune {count}"] = run.report()
-    limits = {n: w - int(w * server.config.rho_total + 1e-9) for n, w in widths.items()}
-    run.narrow(limits)
+    run.narrow({name: least_width(run, name) for name in widths})
     stages[f"at rho_total={server.config.rho_total}"] = run.report()
 
     table = Table("shrinks", "channels", "at least", "tensors that follow")
