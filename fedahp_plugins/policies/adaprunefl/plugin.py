@@ -17,16 +17,16 @@ from fedahp_plugins.values import State
 #: A sub-model must save this share of a client's time, and this many seconds: less is jitter.
 _WORTH_SHARE, _WORTH_SECONDS = 0.2, 0.05
 #: A client that we have not seen is taken to be slower than this share of those we have.
-_UNSEEN_QUANTILE = 0.75
+_UNSEEN_QUANTILE = 0.9
 #: Widths go in so many steps, so that clients share downloads and seldom change shape.
 _WIDTH_STEPS = 8
-#: This share of the fleet, the quickest, trains the whole model.
-_WHOLE_QUANTILE = 0.25
+#: The deadline is what this share of the fleet, the quickest, needs for the whole model.
+_WHOLE_QUANTILE = 0.1
 #: A trunk matters this many times as much as a branch, and our own deadline leaves it this wide.
 _TRUNK_WEIGHT, _TRUNK_KEEP = 30.0, 0.75
 #: A client that needs this many times the deadline even so is an outlier, and cannot move it.
-_MAX_STRETCH = 2
-#: Links vary, and the round waits for the unluckiest: sub-models allow for one this much slower.
+_MAX_STRETCH = 3
+#: Links vary, and the round waits for the unluckiest: all times allow for one this much slower.
 _LINK_MARGIN = 1.5
 #: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
 _FLOPS_PER_WEIGHT = 2
@@ -48,7 +48,7 @@ class Stragglers:
     def on_start(self, run: Run, state: State) -> None:
         state.setdefault("flops", _work(run))
 
-    @hookimpl
+    @hookimpl(tryfirst=True)  # others size their settings by the sub-model
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
         if broadcast.purpose != "train" or not state.get("replies"):
             return
@@ -60,9 +60,9 @@ class Stragglers:
     def on_round_end(self, run: Run, state: State) -> None:
         narrowed = {str(r.client_id): r.kept for r in run.receipts if r.kept}
         costs = _costs(run, state) if narrowed else None
-        whole_sizes = []
+        whole_sizes, whole_work = [], _work(run) / state["flops"]
         for receipt in run.receipts:
-            work, size = _work(run) / state["flops"], 1.0
+            work, size = whole_work, 1.0
             if costs and receipt.kept:
                 ratios = [len(receipt.kept.get(name, k)) / len(k) for name, k in run.kept.items()]
                 left = costs.shares.left(np.array(ratios))
@@ -100,7 +100,7 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     if not run.config.deadline:
         # The round waits for its slowest client, so narrowing others past that gains nothing.
         least = np.where(costs.shares.weights > 1, max(_TRUNK_KEEP, floor), floor)
-        needs = [time_with(client, least) for client in late]
+        needs = [time_with(client, least) for client in late if client in state["replies"]]
         deadline = max([deadline, *(need for need in needs if need < _MAX_STRETCH * deadline)])
     state["deadline"], plans = deadline, {}
     for client, speed in late.items():
@@ -118,15 +118,18 @@ def _late_clients(run: Run, state: State) -> tuple[float, dict[str, Speed]]:
     work = _work(run) / state["flops"]
 
     def whole_time(speed: Speed) -> float:
-        return speed.seconds(work, state["bytes"])
+        return speed.seconds(work, _LINK_MARGIN * state["bytes"])
 
     fleet = sorted(speeds.values(), key=whole_time)
     unseen = fleet[int(_UNSEEN_QUANTILE * (len(fleet) - 1))]
     cohort = {str(client): speeds.get(str(client), unseen) for client in run.cohort}
     # Someone must train the whole model, or its last channels and its statistics go stale.
-    deadline = run.config.deadline or max(
-        whole_time(fleet[int(_WHOLE_QUANTILE * len(fleet))]), min(map(whole_time, cohort.values()))
-    )
+    # A newcomer is a better bet for that than a client known to be slower than most.
+    usual, newcomers = fleet[len(fleet) // 2], sorted(cohort.keys() - speeds.keys())
+    if newcomers and min(map(whole_time, cohort.values())) > whole_time(usual):
+        cohort[newcomers[0]] = usual
+    quick = fleet[min(math.ceil(_WHOLE_QUANTILE * len(fleet)), len(fleet) // 4)]
+    deadline = run.config.deadline or max(whole_time(quick), min(map(whole_time, cohort.values())))
 
     def is_late(client: str) -> bool:
         """One slow reply after quick ones may be a pause, and does not count."""
