@@ -109,6 +109,11 @@ class Run:
         return self._shared.version.edition.weights
 
     @property
+    def origins(self) -> Tensors:
+        """With the codec: the trained weights as the run started from them."""
+        return self._shared.version.edition.origins
+
+    @property
     def layout(self) -> Layout:
         return self._shared.layout
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from statistics import fmean
 
 from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
 from fedahp_plugins.lazy import peek
@@ -25,15 +26,19 @@ _SMALL_MODEL = 20_000
 _MIN_SHARE_IN_LAYERS = 0.25
 #: The least and the most by which a tensor's weakness scales its upload noise and download step.
 _NOISE_FACTORS, _STEP_FACTORS = (0.1, 24.0), (0.3, 4.0)
+#: A tensor that has moved this many times less than the model so far has mostly upload noise.
+_FAINT = 2.0
 
 
 class Precision:
     name = "codec"
 
     @hookimpl
-    def on_broadcast(self, run: Run, broadcast: Broadcast) -> None:
+    def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
         if broadcast.purpose == "train":
-            noise = min(_NOISE_PER_CLIENT * len(run.cohort), _MAX_NOISE)
+            # The last channels are averaged over only those clients that have the whole model.
+            others = len(run.cohort) * (1 if broadcast.kept else state.get("whole", 1))
+            noise = min(_NOISE_PER_CLIENT * max(others, 1), _MAX_NOISE)
             broadcast.settings[self.name] = noise * _coarseness(run)
 
     @hookimpl
@@ -45,12 +50,16 @@ class Precision:
 
     @hookimpl
     def on_aggregate(self, run: Run, aggregation: Aggregation, state: State) -> None:
+        state["whole"] = fmean(not receipt.kept for receipt in aggregation.receipts)
         step = _GRID_STEP * _coarseness(run) * _keep_up(run, aggregation, state)
         sizes, old, new = _relative_sizes(run.layout), aggregation.previous, aggregation.weights
-        samples = {name: sample(new[name]) - sample(peek(old, name)) for name in sizes}
-        for name, weakness in _weaknesses(run.layout, samples).items():
-            factor = _factor(sizes[name], 0.5, weakness**0.5, _STEP_FACTORS)
-            aggregation.grid_steps[name] = step * factor
+        lately, in_all = (
+            _weaknesses(run.layout, {n: sample(new[n]) - sample(peek(since, n)) for n in sizes})
+            for since in (old, run.origins)
+        )
+        for name, size in sizes.items():
+            weakness = lately[name] ** 0.5 * max(in_all[name] / _FAINT, 1) ** 2
+            aggregation.grid_steps[name] = step * _factor(size, 0.5, weakness, _STEP_FACTORS)
 
 
 def _weaknesses(layout: Layout, samples: Tensors) -> dict[str, float]:

@@ -28,6 +28,8 @@ _RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
 #: From this size, independent draws travel as their signs alone, which train as well.
 _SIGNS_FROM = 100_000
 _LARGE_LEARNED_TENSOR = 250_000
+#: Neighbouring pixels are alike, so a large kernel's rounding errors average out further.
+_MAX_KERNEL_FACTOR = 3
 _LARGE_TENSOR, _ENOUGH_TO_JUDGE, _TINY_TENSOR = 16_000, 2048, 64
 
 
@@ -56,8 +58,10 @@ def _round_origin(weight: Tensor, untrained: bool, coarseness: float) -> Tensor:
         # Trained channels differ widely in scale, and a norm layer makes the small ones count.
         scales = rows.square().mean(1, keepdim=True).sqrt().clamp(size / 1024, size)
         # Each layer's error reaches the output about alike, and in a small one it is cheap to cut.
-        share = _LEARNED_STEP * min(1, weight.numel() / _LARGE_LEARNED_TENSOR) ** 0.5
-        step = torch.exp2((scales * share * max(coarseness, 1)).log2().round())
+        most = _MAX_KERNEL_FACTOR if weight.dim() > 2 else 1
+        share = _LEARNED_STEP * min((weight.numel() / _LARGE_LEARNED_TENSOR) ** 0.5, most)
+        # Rows of about the usual size share one step, which keeps the palette short.
+        step = torch.exp2((scales / size).log2().round()) * size * share * max(coarseness, 1)
     # Adding zero turns -0.0 into 0.0, which would otherwise be a palette entry of its own.
     return ((rows / step).round_().mul_(step) + 0.0).bfloat16().reshape(weight.shape)
 
