@@ -197,12 +197,12 @@ class Client:
 
     @classmethod
     def from_bytes(cls, data: bytes, plugins: Iterable[object] = ()) -> Client:
-        _, state, body = unseal(data, Kind.CLIENT_STATE)
+        _, state, body = unseal(data, Kind.CLIENT_STATE, stored=True)
         with reading():
             client = cls(state["id"], plugins)
             client._plugins.states = dict(state["plugins"])
             if "header" in state:
-                header, _ = DownloadHeader.unseal(state["header"])
+                header, _ = DownloadHeader.unseal(state["header"], stored=True)
                 whole = layouts.unpack_names(state["names"], len(data))
                 layout = layouts.unpack_selection(state["selection"], whole)
                 client._plugins.require(header.settings)

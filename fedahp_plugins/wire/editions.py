@@ -7,6 +7,7 @@ plus a whole number of steps. Downloads carry differences of those integers, so 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -78,12 +79,9 @@ def write_edition(new: Edition, held: Edition | None, hurry: bool = False) -> by
         if name in new.offsets:
             writer.choice(_GRID, 4)
             _write_origin(writer, new.origins[name], _lacking(held, slot))
-            offset = new.offsets[name]
-            from_held = held is not None and name in held.offsets
-            writer.choice(from_held, 2)
-            if held and from_held:
-                offset = Quantised(offset.step, offset.integers - _guess(held, slot, offset.step))
-            write_quantised(writer, offset)
+            guess = partial(_guess, held, slot) if held and name in held.offsets else None
+            writer.choice(guess is not None, 2)
+            write_quantised(writer, new.offsets[name], guess)
         elif name not in new.values:
             writer.choice(_ABSENT, 4)
         elif held and name in held.values and _same(_held_value(held, slot), new.values[name]):
@@ -102,12 +100,8 @@ def read_edition(body: bytes | memoryview, layout: Layout, held: Edition | None)
         coding = reader.choice(4)
         if coding == _GRID:
             new.origins[name] = _read_origin(reader, slot, base)
-            from_held = reader.choice(2)
-            offset = read_quantised(reader, slot.shape)
-            if from_held:
-                integers = narrow(offset.integers + _guess(base, slot, offset.step))
-                offset = Quantised(offset.step, integers)
-            new.offsets[name] = offset
+            guess = partial(_guess, base, slot) if reader.choice(2) else None
+            new.offsets[name] = read_quantised(reader, slot.shape, guess)
         elif coding == _SAME:
             new.values[name] = _held_value(base, slot)
         elif coding == _VALUES:

@@ -1,7 +1,7 @@
 """Lossless coding of integer arrays, mostly zeros, in one range-coded stream.
 
-Only the non-zeros are coded: the gap before each, its size and its sign. Dense arrays and raw
-tensors go to zstd instead, which is far faster for each symbol.
+Only the non-zeros are coded: the gap before each, its size and its sign. Long lists of gaps, dense
+arrays and raw tensors go to zstd instead, which is far faster for each symbol.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ _BIT_LENGTHS = _models.Categorical(
 )
 _PRIOR_WEIGHT = 64
 _DENSE_FROM_SIZE, _DENSE_FROM_SHARE = 1 << 15, 0.5
+#: This many gaps repay zstd's tables. Each is then a byte, after any that stand for `_SKIP` zeros.
+_BULK_FROM, _SKIP = 1 << 13, 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,40 +93,62 @@ class Writer:
     def flags(self, flags: NDArray[np.bool_]) -> None:
         mostly_set = 2 * int(np.count_nonzero(flags)) > flags.size
         self.choice(mostly_set, 2)
-        self._positions(np.flatnonzero(flags != mostly_set), flags.size)
+        self.positions(np.flatnonzero(flags != mostly_set), flags.size)
 
-    def sparse(self, array: Sparse) -> None:
-        self._positions(array.positions, array.size)
+    def sparse(self, array: Sparse, base: Ints | None = None) -> None:
+        """If the array is a change to `base`, most of it leads back to zero, which saves signs."""
+        bulk = self.positions(array.positions, array.size)
         if not len(array.positions):
             return
-        excess = np.abs(array.values.astype(np.int64)) - 1
+        values, negative = array.values, array.values < 0
+        if bulk:
+            large = (values > 1) | (values < -1)
+            self.flags(large)
+            values = values[large]
+        excess = np.abs(values.astype(np.int64)) - 1 - bulk
         level = int(4 * np.sqrt(excess.mean())) + 1 if excess.any() else 0
         self.number(level)
         if level:
             self._numbers(excess, _mean_of(level))
-        self._coder.encode((array.values < 0).astype(np.int32), _uniform(2))
+        if base is not None:
+            under = base.take(array.positions)
+            self.flags((negative == (under < 0)).compress(under != 0))
+            negative = negative.compress(under == 0)
+        if bulk:
+            self.raw(np.packbits(negative), compress=False)
+        else:
+            self._coder.encode(negative.astype(np.int32), _uniform(2))
 
-    def integers(self, array: Ints) -> None:
+    def integers(self, array: Ints, base: Ints | None = None) -> None:
         """An array of any density, whose values fit in 32 bits."""
         dense = array.size >= _DENSE_FROM_SIZE and (
             np.count_nonzero(array) > self._dense_from * array.size
         )
         if not dense:
             self.choice(0, 4)
-            self.sparse(Sparse.of(array))
+            self.sparse(Sparse.of(array), base)
             return
         reach = max(int(array.max()), -int(array.min()))
         width = 1 if reach < 1 << 7 else 2 if reach < 1 << 15 else 4
         self.choice(width.bit_length(), 4)
         self.raw(array.astype(f"<i{width}"))
 
-    def _positions(self, positions: Ints, size: int) -> None:
+    def positions(self, positions: Ints, size: int) -> bool:
+        """Whether they went in bulk, which a count beyond the size tells the reader."""
         count = len(positions)
+        gaps = positions.copy()
+        gaps[1:] -= positions[:-1] + 1
+        if count >= _BULK_FROM and 2 * count < size < _SKIP * count:
+            long = np.flatnonzero(gaps >= _SKIP)
+            skips, gaps[long] = np.divmod(gaps[long], _SKIP)
+            steps = np.insert(gaps.astype(np.uint8), long.repeat(skips), _SKIP)
+            self.number(size + len(steps))
+            self.raw(steps)
+            return True
         self.number(count)
         if 0 < count < size:
-            gaps = positions.copy()
-            gaps[1:] -= positions[:-1] + 1
             self._numbers(gaps, (size - count) / count)
+        return False
 
     def _numbers(self, values: Ints, mean: float) -> None:
         classes = _classes(values)
@@ -177,33 +201,54 @@ class Reader:
     def flags(self, size: int) -> NDArray[np.bool_]:
         mostly_set = bool(self.choice(2))
         flags = np.full(size, mostly_set)
-        flags[self._positions(size)] = not mostly_set
+        flags[self.positions(size)[0]] = not mostly_set
         return flags
 
-    def sparse(self, size: int) -> Sparse:
-        positions = self._positions(size)
+    def sparse(self, size: int, base: Ints | None = None) -> Sparse:
+        positions, bulk = self.positions(size)
         count = len(positions)
         if not count:
             return Sparse(size, positions, positions.astype(np.int8))
+        large = np.flatnonzero(self.flags(count)) if bulk else np.arange(count)
         level = self.number()
-        sizes = 1 + self._numbers(count, _mean_of(level)) if level else np.ones(count, np.int8)
-        values = sizes * (1 - 2 * self._decode(_uniform(2), count))
-        return Sparse(size, positions, values.astype(np.min_scalar_type(-2 * int(sizes.max()) - 1)))
+        sizes = 1 + bulk + (self._numbers(len(large), _mean_of(level)) if level else 0)
+        values = np.ones(count, np.min_scalar_type(-2 * int(np.max(sizes)) - 1))
+        values[large] = sizes
+        if base is None:
+            negative = self._signs(count, bulk)
+        else:
+            under = base.take(positions)
+            known, unknown = np.flatnonzero(under != 0), np.flatnonzero(under == 0)
+            negative = under > 0
+            negative[known] ^= self.flags(len(known))
+            negative[unknown] = self._signs(len(unknown), bulk)
+        return Sparse(size, positions, values * (1 - 2 * negative.view(np.int8)))
 
-    def integers(self, size: int) -> Ints:
-        mode = self.choice(4)
-        return self.raw(size, np.dtype(f"<i{1 << mode - 1}")) if mode else self.sparse(size).dense()
+    def integers(self, size: int, base: Ints | None = None) -> Ints:
+        if mode := self.choice(4):
+            return self.raw(size, np.dtype(f"<i{1 << mode - 1}"))
+        return self.sparse(size, base).dense()
 
-    def _positions(self, size: int) -> Ints:
+    def _signs(self, count: int, bulk: bool) -> NDArray[np.bool_]:
+        if bulk:
+            return np.unpackbits(self.raw(-(-count // 8), np.dtype("u1")), count=count).view(bool)
+        return np.asarray(self._decode(_uniform(2), count), bool)
+
+    def positions(self, size: int) -> tuple[Ints, bool]:
         count = self.number()
-        if count > size:
+        if count > 2 * size:
             raise damaged("a tensor has more entries than places")
-        positions = np.arange(count)
-        if 0 < count < size:
-            positions += np.cumsum(self._numbers(count, (size - count) / count))
-            if positions[-1] >= size:
-                raise damaged("an entry lies outside its tensor")
-        return positions
+        if count > size:
+            steps = self.raw(count - size, np.dtype("u1"))
+            lands = steps != _SKIP
+            positions = np.cumsum(steps + lands, dtype=np.int64)[lands] - 1
+        else:
+            positions = np.arange(count)
+            if 0 < count < size:
+                positions += np.cumsum(self._numbers(count, (size - count) / count))
+        if len(positions) and positions[-1] >= size:
+            raise damaged("an entry lies outside its tensor")
+        return positions, count > size
 
     def _numbers(self, count: int, mean: float) -> Ints:
         classes = np.empty(count, np.int32)

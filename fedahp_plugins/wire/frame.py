@@ -13,7 +13,8 @@ from fedahp_plugins.wire.entropy import damaged, read_varint, varint
 from fedahp_plugins.wire.packing import pack, pack_in_parts, unpack, unpack_from
 
 MAGIC = b"\xa4H"
-FORMAT_VERSION = 1
+#: What is stored opens in any version up to this. A message must have this very one.
+FORMAT_VERSION = 2
 
 
 class Kind(IntEnum):
@@ -42,9 +43,9 @@ def seal_in_parts(kind: Kind, header: Any, body: bytes = b"") -> list[bytes | me
     return [*parts, checksum.to_bytes(4, "little")]
 
 
-def unseal(data: bytes, *expected: Kind) -> tuple[Kind, Any, memoryview]:
+def unseal(data: bytes, *expected: Kind, stored: bool = False) -> tuple[Kind, Any, memoryview]:
     """The kind, header and body of an intact frame of an expected kind."""
-    kind, start, length = _check(data, expected)
+    kind, start, length = _check(data, expected, stored)
     rest = memoryview(data)[start:-4]
     with reading():
         return kind, unpack(rest[:length]), rest[length:]
@@ -52,13 +53,13 @@ def unseal(data: bytes, *expected: Kind) -> tuple[Kind, Any, memoryview]:
 
 def unseal_file(file: BinaryIO, *expected: Kind) -> Any:
     """The header. The file is read twice, so that its bytes and its tensors are not both held."""
-    _, start, length = _check(file.read(), expected)
+    _, start, length = _check(file.read(), expected, stored=True)
     file.seek(start)
     with reading():
         return unpack_from(file, length)
 
 
-def _check(data: bytes, expected: tuple[Kind, ...]) -> tuple[Kind, int, int]:
+def _check(data: bytes, expected: tuple[Kind, ...], stored: bool) -> tuple[Kind, int, int]:
     """The frame's kind, where its header starts, and how long that is."""
     wanted = expected[0].name.lower().replace("_", " ")
     if not isinstance(data, bytes | bytearray | memoryview) or data[:2] != MAGIC:
@@ -69,7 +70,7 @@ def _check(data: bytes, expected: tuple[Kind, ...]) -> tuple[Kind, int, int]:
     view = memoryview(data)
     if len(view) < 9 or zlib.crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
         raise damaged("its checksum is wrong, so it was cut short or altered on the way")
-    if view[2] != FORMAT_VERSION:
+    if not (1 if stored else FORMAT_VERSION) <= view[2] <= FORMAT_VERSION:
         raise MessageError(
             f"This {wanted} has format version {view[2]}, and this release reads version "
             f"{FORMAT_VERSION}. Install the same release of fedahp-plugins on both sides."

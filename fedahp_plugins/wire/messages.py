@@ -29,8 +29,8 @@ class Header:
         return seal(self.kind, [getattr(self, field.name) for field in fields(self)], body)
 
     @classmethod
-    def unseal(cls: type[_H], data: bytes) -> tuple[_H, memoryview]:
-        _, values, body = unseal(data, cls.kind)
+    def unseal(cls: type[_H], data: bytes, stored: bool = False) -> tuple[_H, memoryview]:
+        _, values, body = unseal(data, cls.kind, stored=stored)
         with reading():
             header = cls(*values)
             header.check()

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from fedahp_plugins.wire.entropy import Reader, Sparse, Writer, damaged
+from fedahp_plugins.wire.entropy import Ints, Reader, Sparse, Writer, damaged
 from fedahp_plugins.wire.tensors import (
     CHUNK,
+    reach,
     read_exact,
     read_step,
     round_step,
@@ -65,7 +66,7 @@ def write_rotated(
     """Code `delta` where `mask` is set, adding about `noise` times its energy as error."""
     matrix = _as_matrix(delta)
     # Rows and columns that training never touched stay exactly zero, and cost next to nothing.
-    rows, columns = ((matrix.amax(dim) > 0) | (matrix.amin(dim) < 0) for dim in (1, 0))
+    rows, columns = _live(matrix, 1), _live(matrix, 0)
     for live in rows, columns:
         writer.flags(live.cpu().numpy())
     vector = _crop(matrix, rows, columns).reshape(-1)
@@ -100,6 +101,11 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
 
 
+def _live(matrix: Tensor, dim: int) -> Tensor:
+    positive = matrix.amax(dim) > 0
+    return positive if positive.all() else positive | (matrix.amin(dim) < 0)
+
+
 def _crop(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     for dim, keep in (0, rows), (1, columns):
         if not keep.all():
@@ -116,15 +122,16 @@ def _compact(vector: Tensor, mask: Tensor) -> Tensor:
 def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotations) -> None:
     unit = typical_size(vector) or 1.0
     rotation = rotations.for_length(len(vector)).to(vector.device)
-    far = ((part / unit).abs_() > _OUTLIER for part in vector.split(CHUNK))
-    outliers = torch.cat(list(far)).cpu().numpy()
-    writer.flags(outliers)
-    write_exact(writer, vector[torch.from_numpy(np.flatnonzero(outliers))].bfloat16())
+    outliers = _outliers(vector, unit)
+    writer.positions(outliers, len(vector))
+    write_exact(writer, vector[torch.from_numpy(outliers)].bfloat16())
 
     def blocks(start: int, length: int) -> Tensor:
         """The blocks from entry `start` on, less their outliers."""
         part = (vector[start : start + length] / unit).float()
-        part[torch.from_numpy(np.flatnonzero(outliers[start : start + length]))] = 0
+        first, last = np.searchsorted(outliers, (start, start + length))
+        if first < last:
+            part[torch.from_numpy(outliers[first:last] - start)] = 0
         short = -len(part) % len(rotation)
         return (pad(part, (0, short)) if short else part).view(-1, len(rotation))
 
@@ -154,12 +161,21 @@ def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotat
     writer.sparse(Sparse.of(integers.cpu().numpy().ravel()))
 
 
+def _outliers(vector: Tensor, unit: float) -> Ints:
+    found = [
+        np.flatnonzero(((part / unit).abs_() > _OUTLIER).cpu().numpy()) + number * CHUNK
+        for number, part in enumerate(vector.split(CHUNK))
+        if reach(part) > _OUTLIER * unit
+    ]
+    return np.concatenate([np.empty(0, np.int64), *found])
+
+
 def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
     if not length:
         return torch.zeros(0)
     rotation = rotations.for_length(length)
     count = -(-length // len(rotation))
-    places = torch.from_numpy(np.flatnonzero(reader.flags(length)))
+    places = torch.from_numpy(reader.positions(length)[0])
     outliers = read_exact(reader, torch.bfloat16, (len(places),))
     gain, fine = read_step(reader), bool(reader.choice(2))
     levels = torch.from_numpy(np.cumsum(reader.integers(count), dtype=np.int64))

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedahp_plugins.wire.entropy import Reader, Writer, damaged
+from fedahp_plugins.wire.entropy import Ints, Reader, Writer, damaged
 from fedahp_plugins.wire.packing import bits_dtype, from_bits, to_bits
 
 #: Large tensors are worked on in parts of this size, so that temporaries stay small.
 CHUNK = 1 << 18
 _SAMPLE_SIZE = 4096
 _BUFFER_BITS_DROPPED = 8
+#: From a step, the integers that a tensor is likely to have on it.
+Guess = Callable[[float], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,22 +48,31 @@ def read_step(reader: Reader) -> float:
     return step
 
 
-def write_quantised(writer: Writer, tensor: Quantised) -> None:
+def write_quantised(writer: Writer, tensor: Quantised, guess: Guess | None = None) -> None:
+    """With a `guess` that the reader has too, only the difference from it travels."""
     write_step(writer, tensor.step)
-    writer.integers(_taps_first(tensor.integers.cpu()).numpy().ravel())
+    if guess is None:
+        writer.integers(_taps_first(tensor.integers))
+    else:
+        base = guess(tensor.step)
+        writer.integers(_taps_first(tensor.integers - base), _taps_first(base))
 
 
-def read_quantised(reader: Reader, shape: tuple[int, ...]) -> Quantised:
+def read_quantised(reader: Reader, shape: tuple[int, ...], guess: Guess | None = None) -> Quantised:
     step = read_step(reader)
-    flat = narrow(torch.from_numpy(reader.integers(math.prod(shape))))
+    base = None if guess is None else guess(step)
+    order = None if base is None else _taps_first(base)
+    flat = narrow(torch.from_numpy(reader.integers(math.prod(shape), order)))
     if len(shape) > 2:
         flat = flat.reshape(math.prod(shape[2:]), shape[0] * shape[1]).T
-    return Quantised(step, flat.reshape(shape).contiguous())
+    integers = flat.reshape(shape).contiguous()
+    return Quantised(step, integers if base is None else narrow(integers + base))
 
 
-def _taps_first(tensor: Tensor) -> Tensor:
+def _taps_first(tensor: Tensor) -> Ints:
     """A kernel's taps differ most in how much they learn; apart, each has regular gaps."""
-    return tensor.flatten(2).flatten(0, 1).T if tensor.dim() > 2 else tensor
+    ordered = tensor.flatten(2).flatten(0, 1).T if tensor.dim() > 2 else tensor
+    return ordered.cpu().numpy().ravel()
 
 
 def narrow(integers: Tensor) -> Tensor:

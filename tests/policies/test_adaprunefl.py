@@ -114,6 +114,14 @@ def test_a_change_of_speed_is_followed_and_a_newcomer_starts_small():
     assert fleet.widths[9] < (64, 64)
 
 
+def test_among_newcomers_one_trains_the_whole_model_and_the_rest_start_small():
+    fleet = Fleet(stragglers=True)
+    fleet.round(MIXED)
+    fleet.round({4: 8, 5: 9, 6: 9, 7: 9})
+    assert fleet.widths[5] == (64, 64)
+    assert fleet.widths[6] == fleet.widths[7] <= (40, 40)
+
+
 def test_a_residual_model_loses_its_branches_and_keeps_its_trunk():
     fleet = Fleet(support.Residual, method="adaprunefl")
     for _ in range(4):

@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+import fedahp_plugins as ahp
 from fedahp_loop import Federation
+from tests import support
 
 
 def played(changes, rounds):
@@ -47,6 +49,39 @@ def test_a_tensor_that_hardly_moves_costs_few_bytes_and_the_server_loses_none_of
     run, uneven = played([lambda _: drift, lambda _: drift / 100], 10)
     assert uneven[-1].bytes_up < 0.7 * even[-1].bytes_up
     assert progress(run.server.run.weights["1.weight"], drift) == pytest.approx(0.1, rel=0.15)
+
+
+def test_a_large_tensor_that_has_hardly_moved_waits_until_it_has():
+    model = nn.Sequential(nn.Linear(200, 2000, bias=False), nn.Linear(2000, 10, bias=False))
+    body, head = (torch.randn_like(layer.weight) for layer in model)
+    run, start = Federation(model, (torch.ones(1, 200),)), model[0].weight.detach()
+
+    def play(rate):
+        def train(client, local):
+            local[0].weight.data += rate * body
+            local[1].weight.data += head
+            return 1, None
+
+        return [run.round(range(5), train) for _ in range(4)][-1]
+
+    faint = play(0.005)
+    assert faint.bytes_down < 0.2 * play(1).bytes_down
+    assert progress(run.model[0].weight - start, body) == pytest.approx(4.02, rel=0.05)
+
+
+def test_those_with_the_whole_model_send_more_exactly_where_others_have_less():
+    class Narrow:
+        @ahp.hookimpl(tryfirst=True)
+        def on_broadcast(self, broadcast):
+            broadcast.kept = {"0": [0, 1]} if broadcast.client_id else {}
+
+    def second_upload(plugins):
+        run = support.federation(support.mlp(2000), plugins)
+        for _ in range(2):
+            run.round(range(8), support.train)
+        return run.server.run.receipts[0].bytes_up
+
+    assert second_upload([Narrow()]) > 2 * second_upload([])
 
 
 def test_a_model_that_is_all_embeddings_gets_its_updates_more_exactly():

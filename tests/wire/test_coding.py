@@ -34,6 +34,34 @@ def test_whatever_is_written_reads_back(seed):
         assert np.array_equal(reader.raw(len(array), np.dtype("f4")), array.astype(np.float32))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_long_lists_of_changes_read_back_with_or_without_their_base(seed):
+    rng = np.random.default_rng(seed)
+    size, reach = int(rng.choice([30_000, 400_000])), int(rng.choice([1, 2, 200, 2**31 - 1]))
+    array = rng.integers(-reach, reach + 1, size) * (rng.random(size) < rng.choice([0.05, 0.45]))
+    for start in 0, *rng.integers(size, size=4):
+        array[start : start + rng.choice([254, 255, 256, 510, 3000])] = 0
+    base = rng.integers(-2, 3, size) * (seed % 4 > 1) if seed % 4 else None
+    writer = Writer()
+    writer.integers(array, base)
+    writer.number(seed)
+    reader = Reader(writer.finish())
+    assert np.array_equal(reader.integers(size, base), array)
+    assert reader.number() == seed
+
+
+@pytest.mark.parametrize("size", [8000, 800_000])
+def test_changes_that_lead_back_to_zero_need_no_signs(size):
+    rng = np.random.default_rng(0)
+    base = rng.choice([-1, 1], size)
+    change = -base * (rng.random(size) < 0.1)
+    plain, based = Writer(), Writer()
+    plain.integers(change)
+    based.integers(change, base)
+    saved = 8 * (len(plain.finish()) - len(based.finish()))
+    assert saved == pytest.approx(np.count_nonzero(change), abs=64)
+
+
 def test_gaps_reach_across_the_largest_tensors():
     writer = Writer()
     writer.sparse(Sparse(2**31, np.array([5, 2**31 - 1]), np.array([-1, 7])))
@@ -48,7 +76,7 @@ def test_sparse_signs_cost_their_entropy(share):
     bits = len(array) * (found - found * np.log2(found) - (1 - found) * np.log2(1 - found))
     writer = Writer()
     writer.integers(array)
-    assert 8 * len(writer.finish()) < 1.01 * bits + 100
+    assert 8 * len(writer.finish()) < 1.02 * bits + 100
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
@@ -132,6 +160,15 @@ def test_a_small_learned_layer_is_rounded_more_finely_than_a_large_one():
         for n, layer in enumerate(model)
     )
     assert small < 0.004 < 0.01 < large < 0.03
+
+
+def test_a_large_learned_kernel_is_rounded_more_coarsely_than_a_matrix():
+    def error(layer):
+        weight = layer.weight.data = layer.weight.data**3
+        origin = round_origins(Layout.of(layer), layer.state_dict())["weight"]
+        return (origin - weight).norm() / weight.norm()
+
+    assert error(nn.Linear(4608, 512)) < 0.02 < 0.04 < error(nn.Conv2d(512, 512, 3)) < 0.06
 
 
 def test_a_random_start_is_rounded_coarsely_and_a_learned_one_finely():

@@ -80,6 +80,19 @@ def test_downloads_and_client_states(mid_run):
     survivors(state, ahp.Client.from_bytes, 100)
 
 
+def test_downloads_with_long_lists_of_changes():
+    model = torch.nn.Linear(400, 300)
+    server, client = ahp.Server(model, (torch.ones(1, 400),)), ahp.Client()
+    for _ in range(2):
+        server.begin_round([0])
+        moved = {n: w + torch.randn_like(w) for n, w in client.receive(server.send(0)).items()}
+        server.receive(0, client.send(moved, num_examples=1))
+        server.end_round()
+    server.begin_round([0])
+    state = client.to_bytes()
+    survivors(server.send(0), lambda mutant: ahp.Client.from_bytes(state).receive(mutant), 100)
+
+
 def test_checkpoints(mid_run, tmp_path):
     server, path = mid_run[0], tmp_path / "checkpoint"
     server.save(path)
@@ -103,5 +116,5 @@ def test_another_format_version_is_named_beside_ours():
     server.begin_round([0])
     data = bytearray(server.send(0)[:-4])
     data[2] = 7
-    with pytest.raises(ahp.MessageError, match=r"version 7.*version 1"):
+    with pytest.raises(ahp.MessageError, match=r"version 7.*version 2"):
         ahp.Client().receive(resealed(data))
