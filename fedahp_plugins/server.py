@@ -189,7 +189,8 @@ class Server:
         heap.trim(self.run.layout)
         self._plugins.call("on_aggregate", run=self.run, aggregation=aggregation)
         heap.trim(self.run.layout)
-        self._shared.publish(self.run.layout.gather(aggregation.weights), aggregation.grid_steps)
+        weights = self.run.layout.gather(aggregation.weights)
+        self._shared.publish(weights, aggregation.grid_steps, aggregation.lead)
 
     def _score(self, evaluate: Evaluate | None) -> None:
         run, scores = self.run, self._exchanges.scores

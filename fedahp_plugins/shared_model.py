@@ -88,15 +88,18 @@ class SharedModel:
             self._flops = self.layout, count_flops(self.module, self.inputs)
         return self._flops[1]
 
-    def publish(self, weights: Tensors, grid_steps: Mapping[str, float]) -> None:
+    def publish(self, weights: Tensors, grid_steps: Mapping[str, float], lead: float = 0) -> None:
         """Make new exact weights, in the current layout, the next version."""
         old = self.version
+
+        def aim(name: str) -> Tensor:
+            change = weights[name] - old.edition.origins[name]
+            if lead:
+                change += (weights[name] - old.weights[name]).mul_(lead)
+            return change
+
         offsets = {
-            name: offset_on_grid(
-                weights[name] - old.edition.origins[name],
-                offset,
-                grid_steps.get(name, _DEFAULT_GRID_STEP),
-            )
+            name: offset_on_grid(aim(name), offset, grid_steps.get(name, _DEFAULT_GRID_STEP))
             for name, offset in old.edition.offsets.items()
         }
         values = {name: weights[name] for name in old.edition.values}

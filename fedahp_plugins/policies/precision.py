@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from statistics import fmean
 
 from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
 from fedahp_plugins.lazy import peek
@@ -28,17 +27,17 @@ _MIN_SHARE_IN_LAYERS = 0.25
 _NOISE_FACTORS, _STEP_FACTORS = (0.1, 24.0), (0.3, 4.0)
 #: A tensor that has moved this many times less than the model so far has mostly upload noise.
 _FAINT = 2.0
+#: With a lead of half a round, a run that is near its optimum could swing.
+_MAX_LEAD, _FORETOLD_BY_CHANCE = 0.4, 0.05
 
 
 class Precision:
     name = "codec"
 
     @hookimpl
-    def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
+    def on_broadcast(self, run: Run, broadcast: Broadcast) -> None:
         if broadcast.purpose == "train":
-            # The last channels are averaged over only those clients that have the whole model.
-            others = len(run.cohort) * (1 if broadcast.kept else state.get("whole", 1))
-            noise = min(_NOISE_PER_CLIENT * max(others, 1), _MAX_NOISE)
+            noise = min(_NOISE_PER_CLIENT * len(run.cohort), _MAX_NOISE)
             broadcast.settings[self.name] = noise * _coarseness(run)
 
     @hookimpl
@@ -50,13 +49,14 @@ class Precision:
 
     @hookimpl
     def on_aggregate(self, run: Run, aggregation: Aggregation, state: State) -> None:
-        state["whole"] = fmean(not receipt.kept for receipt in aggregation.receipts)
         step = _GRID_STEP * _coarseness(run) * _keep_up(run, aggregation, state)
         sizes, old, new = _relative_sizes(run.layout), aggregation.previous, aggregation.weights
-        lately, in_all = (
-            _weaknesses(run.layout, {n: sample(new[n]) - sample(peek(since, n)) for n in sizes})
+        update, change = (
+            {name: sample(new[name]) - sample(peek(since, name)) for name in sizes}
             for since in (old, run.origins)
         )
+        aggregation.lead = _lead(run, update, change)
+        lately, in_all = _weaknesses(run.layout, update), _weaknesses(run.layout, change)
         for name, size in sizes.items():
             weakness = lately[name] ** 0.5 * max(in_all[name] / _FAINT, 1) ** 2
             aggregation.grid_steps[name] = step * _factor(size, 0.5, weakness, _STEP_FACTORS)
@@ -78,6 +78,20 @@ def _factor(size: float, power: float, weakness: float, limits: tuple[float, flo
     weakness = round(min(max(weakness, limits[0]), limits[1]), 2)
     factor: float = size**power * weakness**size if weakness > 1 else min(size**power, weakness)
     return factor
+
+
+def _lead(run: Run, update: Tensors, change: Tensors) -> float:
+    """How many rounds ahead to publish: more, the more of this update the earlier ones foretold.
+
+    In steady descent a grid always trails, and a short run would end that much behind.
+    """
+    foretold = energy = 0.0
+    for name, some in update.items():
+        weight = run.layout[name].size / (len(some) or 1)
+        foretold += weight * float(some @ (change[name] - some))
+        energy += weight * float(some @ some)
+    share = foretold / energy / max(run.round - 1, 1) if 0 < energy < math.inf else 0
+    return round(min(max(2 * (share - _FORETOLD_BY_CHANCE), 0), _MAX_LEAD), 2)
 
 
 def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:

@@ -2,9 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-import fedahp_plugins as ahp
 from fedahp_loop import Federation
-from tests import support
 
 
 def played(changes, rounds):
@@ -26,10 +24,11 @@ def progress(weight, drift):
     return float((weight.detach() * drift).sum() / drift.square().sum())
 
 
-def test_clients_keep_up_with_steady_progress():
+def test_clients_are_a_little_ahead_in_steady_progress():
     drift = torch.randn(200, 200) * torch.rand(200, 1) ** 2
     run, _ = played([lambda _: drift], 12)
-    assert progress(run.model[0].weight, drift) == pytest.approx(12, abs=0.3)
+    assert progress(run.server.run.weights["0.weight"], drift) == pytest.approx(12, abs=0.1)
+    assert progress(run.model[0].weight, drift) == pytest.approx(12.4, abs=0.25)
 
 
 def test_updates_that_ask_for_what_is_held_back_get_a_finer_grid_than_jitter():
@@ -67,21 +66,6 @@ def test_a_large_tensor_that_has_hardly_moved_waits_until_it_has():
     faint = play(0.005)
     assert faint.bytes_down < 0.2 * play(1).bytes_down
     assert progress(run.model[0].weight - start, body) == pytest.approx(4.02, rel=0.05)
-
-
-def test_those_with_the_whole_model_send_more_exactly_where_others_have_less():
-    class Narrow:
-        @ahp.hookimpl(tryfirst=True)
-        def on_broadcast(self, broadcast):
-            broadcast.kept = {"0": [0, 1]} if broadcast.client_id else {}
-
-    def second_upload(plugins):
-        run = support.federation(support.mlp(2000), plugins)
-        for _ in range(2):
-            run.round(range(8), support.train)
-        return run.server.run.receipts[0].bytes_up
-
-    assert second_upload([Narrow()]) > 2 * second_upload([])
 
 
 def test_a_model_that_is_all_embeddings_gets_its_updates_more_exactly():

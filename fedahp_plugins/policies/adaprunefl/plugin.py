@@ -48,7 +48,7 @@ class Stragglers:
     def on_start(self, run: Run, state: State) -> None:
         state.setdefault("flops", _work(run))
 
-    @hookimpl(tryfirst=True)  # others size their settings by the sub-model
+    @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
         if broadcast.purpose != "train" or not state.get("replies"):
             return
