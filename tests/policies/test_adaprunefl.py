@@ -131,6 +131,14 @@ def test_a_residual_model_loses_its_branches_and_keeps_its_trunk():
     assert max(seconds.values()) < 1.25 * seconds[2]
 
 
+@pytest.mark.parametrize(("slowdown", "trunk_is_whole"), [(20, True), (500, False)])
+def test_only_an_outlier_gets_a_narrower_trunk(slowdown, trunk_is_whole):
+    fleet = Fleet(support.Residual, method="adaprunefl")
+    for _ in range(4):
+        fleet.round(MIXED | {4: slowdown})
+    assert (fleet.widths[4][0] == 128) == trunk_is_whole
+
+
 def test_the_users_deadline_and_floor_hold():
     fleet = Fleet(method="adaprunefl", deadline=3.5, min_keep=0.5)
     for _ in range(3):

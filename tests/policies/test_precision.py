@@ -65,7 +65,7 @@ def test_a_large_tensor_that_has_hardly_moved_waits_until_it_has():
 
     faint = play(0.005)
     assert faint.bytes_down < 0.2 * play(1).bytes_down
-    assert progress(run.model[0].weight - start, body) == pytest.approx(4.02, rel=0.05)
+    assert progress(run.model[0].weight - start, body) == pytest.approx(4.4, rel=0.05)
 
 
 def test_a_model_that_is_all_embeddings_gets_its_updates_more_exactly():

@@ -22,10 +22,10 @@ _UNSEEN_QUANTILE = 0.9
 _WIDTH_STEPS = 8
 #: The deadline is what this share of the fleet, the quickest, needs for the whole model.
 _WHOLE_QUANTILE = 0.1
-#: A trunk matters this many times as much as a branch, and our own deadline leaves it this wide.
-_TRUNK_WEIGHT, _TRUNK_KEEP = 30.0, 0.75
-#: A client that needs this many times the deadline even so is an outlier, and cannot move it.
-_MAX_STRETCH = 3
+#: A trunk matters this many times as much as a branch.
+_TRUNK_WEIGHT = 30.0
+#: A client that needs this many times the deadline with the thinnest branches is an outlier.
+_MAX_STRETCH = 4
 #: Links vary, and the round waits for the unluckiest: all times allow for one this much slower.
 _LINK_MARGIN = 1.5
 #: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
@@ -97,14 +97,18 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
     def time_with(client: str, ratios: Floats) -> float:
         return late[client].fixed + float(seconds[client] @ costs.shares.left(ratios))
 
+    floors = dict.fromkeys(late, np.full(len(run.kept), floor))
     if not run.config.deadline:
+        # A narrower trunk computes something else, and costs accuracy: only outliers get one.
+        least = np.where(costs.shares.weights > 1, 1, floor)
+        needs = {client: time_with(client, least) for client in late}
+        needs = {c: need for c, need in needs.items() if need < _MAX_STRETCH * deadline}
+        floors |= dict.fromkeys(needs, least)
         # The round waits for its slowest client, so narrowing others past that gains nothing.
-        least = np.where(costs.shares.weights > 1, max(_TRUNK_KEEP, floor), floor)
-        needs = [time_with(client, least) for client in late if client in state["replies"]]
-        deadline = max([deadline, *(need for need in needs if need < _MAX_STRETCH * deadline)])
+        deadline = max([deadline, *needs.values()])
     state["deadline"], plans = deadline, {}
     for client, speed in late.items():
-        ratios = costs.shares.solve(seconds[client], deadline - speed.fixed, floor)
+        ratios = costs.shares.solve(seconds[client], deadline - speed.fixed, floors[client])
         if _worth(time_with(client, np.ones_like(ratios)), time_with(client, ratios)):
             plans[client] = ratios.tolist()
     return plans

@@ -11,7 +11,7 @@ Floats = NDArray[np.float64]
 _ITERATIONS = 8
 
 
-def solve_linear(costs: Floats, budget: float, floor: float, weights: Floats) -> Floats:
+def solve_linear(costs: Floats, budget: float, floor: Floats, weights: Floats) -> Floats:
     """The paper's case, cost = costs . p: p = level * weights / costs, clipped to its range.
 
     The total is piecewise linear in the level, so we interpolate between its corners.
@@ -38,12 +38,12 @@ class Shares:
         left: Floats = first * second
         return left
 
-    def solve(self, costs: Floats, budget: float, floor: float) -> Floats:
+    def solve(self, costs: Floats, budget: float, floor: Floats) -> Floats:
         """With `costs` for each whole tensor: the paper's solution, at the tangent, repeatedly."""
         ratios = np.ones(self.spans.shape[2])
         if costs.sum() <= budget:
             return ratios
-        ratios *= max(np.sqrt(max(budget, 0) / costs.sum()), floor)
+        ratios *= np.maximum(np.sqrt(max(budget, 0) / costs.sum()), floor)
         for iteration in range(_ITERATIONS):
             first, second = 1 - self.spans @ (1 - ratios)
             slopes = (costs * second) @ self.spans[0] + (costs * first) @ self.spans[1]
