@@ -6,7 +6,6 @@ arrays and raw tensors go to zstd instead, which is far faster for each symbol.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -17,21 +16,15 @@ import zstandard
 from numpy.typing import NDArray
 
 from fedahp_plugins.errors import MessageError
+from fedahp_plugins.wire.numbers import Ints, read_numbers, write_numbers
 
-Ints = NDArray[np.signedinteger[Any]]
 _models = constriction.stream.model
 
-#: A number is coded as its class (two to an octave) and its offset in that class.
-_CLASS_STARTS = np.array([0, 1, *((2 + half) << e for e in range(32) for half in (0, 1))])
-_CLASS_WIDTHS = np.diff(_CLASS_STARTS)
-_CLASSES = len(_CLASS_WIDTHS)
-_UNIFORM_LIMIT = 1 << 16
 _uniform = lru_cache(maxsize=64)(_models.Uniform)
 #: Many counts are zero, and small ones are commoner than large.
 _BIT_LENGTHS = _models.Categorical(
     np.array([0.3, *(1 / (n + 4) / 3 for n in range(40))]), perfect=False
 )
-_PRIOR_WEIGHT = 64
 _DENSE_FROM_SIZE, _DENSE_FROM_SHARE = 1 << 15, 0.5
 #: This many gaps repay zstd's tables. Each is then a byte, after any that stand for `_SKIP` zeros.
 _BULK_FROM, _SKIP = 1 << 13, 255
@@ -109,7 +102,7 @@ class Writer:
         level = int(4 * np.sqrt(excess.mean())) + 1 if excess.any() else 0
         self.number(level)
         if level:
-            self._numbers(excess, _mean_of(level))
+            write_numbers(self._coder.encode, excess, _mean_of(level))
         if base is not None:
             under = base.take(array.positions)
             self.flags((negative == (under < 0)).compress(under != 0))
@@ -147,17 +140,8 @@ class Writer:
             return True
         self.number(count)
         if 0 < count < size:
-            self._numbers(gaps, (size - count) / count)
+            write_numbers(self._coder.encode, gaps, (size - count) / count)
         return False
-
-    def _numbers(self, values: Ints, mean: float) -> None:
-        classes = _classes(values)
-        for part, model in _adaptive(classes, mean):
-            self._coder.encode(classes[part], model)
-        offsets = values - _CLASS_STARTS[classes]
-        for wide, scale, sizes in _digits(classes):
-            digit = (offsets[wide] // scale % sizes).astype(np.int32)
-            self._coder.encode(digit, _models.Uniform(), sizes)
 
     def finish(self) -> bytes:
         words = self._coder.get_compressed().astype("<u4")
@@ -211,7 +195,7 @@ class Reader:
             return Sparse(size, positions, positions.astype(np.int8))
         large = np.flatnonzero(self.flags(count)) if bulk else np.arange(count)
         level = self.number()
-        sizes = 1 + bulk + (self._numbers(len(large), _mean_of(level)) if level else 0)
+        sizes = 1 + bulk + (read_numbers(self._decode, len(large), _mean_of(level)) if level else 0)
         values = np.ones(count, np.min_scalar_type(-2 * int(np.max(sizes)) - 1))
         values[large] = sizes
         if base is None:
@@ -245,19 +229,10 @@ class Reader:
         else:
             positions = np.arange(count)
             if 0 < count < size:
-                positions += np.cumsum(self._numbers(count, (size - count) / count))
+                positions += np.cumsum(read_numbers(self._decode, count, (size - count) / count))
         if len(positions) and positions[-1] >= size:
             raise damaged("an entry lies outside its tensor")
         return positions, count > size
-
-    def _numbers(self, count: int, mean: float) -> Ints:
-        classes = np.empty(count, np.int32)
-        for part, model in _adaptive(classes, mean):
-            classes[part] = self._decode(model, len(classes[part]))
-        values: Ints = _CLASS_STARTS[classes]
-        for wide, scale, sizes in _digits(classes):
-            values[wide] += self._decode(_models.Uniform(), sizes).astype(np.int64) * scale
-        return values
 
     def _decode(self, *arguments: Any) -> Any:
         try:
@@ -266,48 +241,8 @@ class Reader:
             raise damaged("its coded stream is invalid") from error
 
 
-def _classes(values: Ints) -> NDArray[np.int32]:
-    """From 2 up, a class is a float's exponent and first fraction bit: far faster than a search."""
-    classes = (values.astype(np.float64).view(np.int64) >> 51).astype(np.int32) - 2 * 1023
-    np.maximum(classes, values == 1, out=classes)
-    return classes
-
-
 def _mean_of(level: int) -> float:
     return (level - 0.5) * (level - 0.5) / 16
-
-
-def _adaptive(classes: Ints, mean: float) -> Iterator[tuple[slice, Any]]:
-    """Growing parts of `classes`, each with a model learned from those before: no table travels."""
-    counts = _PRIOR_WEIGHT * _geometric(mean)
-    start, end = 0, 2 * _PRIOR_WEIGHT
-    while start < len(classes):
-        yield slice(start, end), _models.Categorical(counts, perfect=False)
-        if end < len(classes):
-            counts = counts + np.bincount(classes[start:end], minlength=_CLASSES)
-        start, end = end, 8 * end
-
-
-@lru_cache(maxsize=1024)
-def _geometric(mean: float) -> NDArray[np.float64]:
-    """Class probabilities. Only products and sums, which are the same on every machine."""
-    ratio = mean / (1 + mean)
-    tails, power = [1.0, ratio], ratio
-    for _ in range(_CLASSES // 2):
-        tails += [power * power, power * power * power]
-        power *= power
-    return -np.diff(tails) + 1e-4
-
-
-def _digits(classes: Ints) -> Iterator[tuple[Ints, int, NDArray[np.int32]]]:
-    """Offsets in classes, as digits small enough for the coder: (where, place value, radix)."""
-    widths = _CLASS_WIDTHS[classes]
-    widest = widths.max()
-    for scale in (1, _UNIFORM_LIMIT):
-        if widest <= scale:
-            return
-        wide = (widths > scale).nonzero()[0]
-        yield wide, scale, np.minimum(widths[wide] // scale, _UNIFORM_LIMIT).astype(np.int32)
 
 
 def _zstd() -> zstandard.ZstdCompressor:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from fedahp_plugins.wire.entropy import Ints, Reader, Sparse, Writer, damaged
+from fedahp_plugins.wire.entropy import Reader, Sparse, Writer, damaged
+from fedahp_plugins.wire.numbers import Ints
 from fedahp_plugins.wire.tensors import (
     CHUNK,
     reach,

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedahp_plugins.wire.entropy import Ints, Reader, Writer, damaged
+from fedahp_plugins.wire.entropy import Reader, Writer, damaged
+from fedahp_plugins.wire.numbers import Ints
 from fedahp_plugins.wire.packing import bits_dtype, from_bits, to_bits
 
 #: Large tensors are worked on in parts of this size, so that temporaries stay small.
