@@ -190,7 +190,7 @@ class Server:
         self._plugins.call("on_aggregate", run=self.run, aggregation=aggregation)
         heap.trim(self.run.layout)
         weights = self.run.layout.gather(aggregation.weights)
-        self._shared.publish(weights, aggregation.grid_steps, aggregation.lead)
+        self._shared.publish(weights, aggregation.grid_steps, aggregation.leads)
 
     def _score(self, evaluate: Evaluate | None) -> None:
         run, scores = self.run, self._exchanges.scores

@@ -88,13 +88,15 @@ class SharedModel:
             self._flops = self.layout, count_flops(self.module, self.inputs)
         return self._flops[1]
 
-    def publish(self, weights: Tensors, grid_steps: Mapping[str, float], lead: float = 0) -> None:
+    def publish(
+        self, weights: Tensors, grid_steps: Mapping[str, float], leads: Mapping[str, float]
+    ) -> None:
         """Make new exact weights, in the current layout, the next version."""
         old = self.version
 
         def aim(name: str) -> Tensor:
             change = weights[name] - old.edition.origins[name]
-            if lead:
+            if lead := leads.get(name):
                 change += (weights[name] - old.weights[name]).mul_(lead)
             return change
 
@@ -122,7 +124,7 @@ class SharedModel:
         values = self.layout.move(old.edition.values, layout, fill.edition.values)
         edition = Edition(layout, fill.edition.origins, edition.offsets, values)
         self.version = replace(old, kept=kept, weights=weights, edition=edition)
-        self.publish(weights, old.grid_steps)
+        self.publish(weights, old.grid_steps, {})
 
     def adopt(self, version: Version) -> None:
         """The module gets the published weights: clients trained those, and they score better."""

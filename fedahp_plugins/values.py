@@ -108,5 +108,5 @@ class Aggregation:
     weights: Tensors
     #: With the codec: each tensor's download step, as a multiple of its RMS change so far.
     grid_steps: dict[str, float] = field(default_factory=dict)
-    #: With the codec: clients get the weights plus this share of the round's change again.
-    lead: float = 0.0
+    #: With the codec: clients get a tensor plus this share of the round's change to it again.
+    leads: dict[str, float] = field(default_factory=dict)

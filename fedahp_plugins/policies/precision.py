@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from torch import Tensor
+
 from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
 from fedahp_plugins.lazy import peek
 from fedahp_plugins.structure.layout import Tensors
@@ -55,11 +57,12 @@ class Precision:
             {name: sample(new[name]) - sample(peek(since, name)) for name in sizes}
             for since in (old, run.origins)
         )
-        aggregation.lead = _lead(run, update, change)
         lately, in_all = _weaknesses(run.layout, update), _weaknesses(run.layout, change)
         for name, size in sizes.items():
             weakness = lately[name] ** 0.5 * max(in_all[name] / _FAINT, 1) ** 2
             aggregation.grid_steps[name] = step * _factor(size, 0.5, weakness, _STEP_FACTORS)
+            if size == 1:  # a small tensor's grid is fine enough to keep up
+                aggregation.leads[name] = _lead(update[name], change[name], run.round)
 
 
 def _weaknesses(layout: Layout, samples: Tensors) -> dict[str, float]:
@@ -80,17 +83,13 @@ def _factor(size: float, power: float, weakness: float, limits: tuple[float, flo
     return factor
 
 
-def _lead(run: Run, update: Tensors, change: Tensors) -> float:
+def _lead(update: Tensor, change: Tensor, rounds: int) -> float:
     """How many rounds ahead to publish: more, the more of this update the earlier ones foretold.
 
     In steady descent a grid always trails, and a short run would end that much behind.
     """
-    foretold = energy = 0.0
-    for name, some in update.items():
-        weight = run.layout[name].size / (len(some) or 1)
-        foretold += weight * float(some @ (change[name] - some))
-        energy += weight * float(some @ some)
-    share = foretold / energy / max(run.round - 1, 1) if 0 < energy < math.inf else 0
+    foretold, energy = float(update @ (change - update)), float(update @ update)
+    share = foretold / energy / max(rounds - 1, 1) if 0 < energy < math.inf else 0
     return round(min(max(2 * (share - _FORETOLD_BY_CHANCE), 0), _MAX_LEAD), 2)
 
 
