@@ -28,9 +28,11 @@ _MIN_SHARE_IN_LAYERS = 0.25
 #: The least and the most by which a tensor's weakness scales its upload noise and download step.
 _NOISE_FACTORS, _STEP_FACTORS = (0.1, 24.0), (0.3, 4.0)
 #: A tensor that has moved this many times less than the model so far has mostly upload noise.
-_FAINT = 2.0
+_FAINT = 2.5
 #: With a lead of half a round, a run that is near its optimum could swing.
 _MAX_LEAD, _FORETOLD_BY_CHANCE = 0.4, 0.05
+#: Upload noise is most of an update's energy, and hides about this much of what was foretold.
+_LEAD_GAIN = 3
 
 
 class Precision:
@@ -90,7 +92,7 @@ def _lead(update: Tensor, change: Tensor, rounds: int) -> float:
     """
     foretold, energy = float(update @ (change - update)), float(update @ update)
     share = foretold / energy / max(rounds - 1, 1) if 0 < energy < math.inf else 0
-    return round(min(max(2 * (share - _FORETOLD_BY_CHANCE), 0), _MAX_LEAD), 2)
+    return round(min(max(_LEAD_GAIN * (share - _FORETOLD_BY_CHANCE), 0), _MAX_LEAD), 2)
 
 
 def _keep_up(run: Run, aggregation: Aggregation, state: State) -> float:

@@ -29,7 +29,7 @@ _RANDOM_STEP, _LEARNED_STEP = 0.7, 1 / 16
 _SIGNS_FROM = 100_000
 _LARGE_LEARNED_TENSOR = 250_000
 #: Neighbouring pixels are alike, so a large kernel's rounding errors average out further.
-_MAX_KERNEL_FACTOR = 3
+_MAX_KERNEL_FACTOR = 2
 _LARGE_TENSOR, _ENOUGH_TO_JUDGE, _TINY_TENSOR = 16_000, 2048, 64
 
 

@@ -168,7 +168,7 @@ def test_a_large_learned_kernel_is_rounded_more_coarsely_than_a_matrix():
         origin = round_origins(Layout.of(layer), layer.state_dict())["weight"]
         return (origin - weight).norm() / weight.norm()
 
-    assert error(nn.Linear(4608, 512)) < 0.02 < 0.04 < error(nn.Conv2d(512, 512, 3)) < 0.06
+    assert error(nn.Linear(4608, 512)) < 0.02 < 0.03 < error(nn.Conv2d(512, 512, 3)) < 0.04
 
 
 def test_a_random_start_is_rounded_coarsely_and_a_learned_one_finely():
