@@ -41,7 +41,7 @@ class TrendPruning:
         elif config.num_rounds and run.round + _rounds_to_recover(run, state) > config.num_rounds:
             why = "too few rounds are left to recover from a prune"
         elif _gain_at_the_end(run) >= config.r_stab * level:
-            why = "the score has paused, but its longer trend will still be rising at the end"
+            why = "the score has paused, but its longer trend is still rising, so we wait"
         elif prune_once(run):
             state["last"] = len(scores)
             return
