@@ -53,7 +53,8 @@ def as_word(text: object) -> str:
 def nearest(wrong: str, choices: Iterable[str], list_all: bool = True) -> str:
     """A sentence that names the closest right word, and the others."""
     names = sorted(choices)
-    best = difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0)[0]
+    with_it = [name for name in names if as_word(wrong).strip("-") in as_word(name).split("-")]
+    best = difflib.get_close_matches(wrong.lower(), with_it or names, n=1, cutoff=0)[0]
     return f"Did you mean '{best}'?" + (f" The choices are {', '.join(names)}." if list_all else "")
 
 

@@ -240,7 +240,7 @@ def _plain_id(client_id: object) -> ClientId:
 
 
 def _cohort_of(client_ids: Iterable[ClientId]) -> list[ClientId]:
-    if isinstance(client_ids, str):
+    if isinstance(client_ids, str | Integral):
         raise UsageError(f"Expected several client ids, but got {client_ids!r}. Put it in a list.")
     cohort = [_plain_id(client_id) for client_id in client_ids]
     if len(set(map(str, cohort))) < len(cohort):

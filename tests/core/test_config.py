@@ -10,6 +10,7 @@ import fedahp_plugins as ahp
     ("options", "said"),
     [
         ({"rho_mx": 0.3}, "Did you mean 'rho_max'"),
+        ({"rounds": 3}, "Did you mean 'num_rounds'"),
         ({"method": "fedavgg"}, "Did you mean 'fedavg'"),
         ({"rho_max": 1.5}, "'rho_max' cannot be 1.5: it should be less than 1"),
         ({"rho_min": 0.9}, "above rho_max"),

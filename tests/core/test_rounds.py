@@ -282,3 +282,9 @@ def test_a_large_models_way_of_saving_memory_gives_the_same_weights(method, monk
     monkeypatch.setattr("fedahp_plugins.wire.rotated.CHUNK", 512)
     monkeypatch.setattr("fedahp_plugins.wire.grid.CHUNK", 512)
     support.assert_same(trained(), usual)
+
+
+@pytest.mark.parametrize("one", [5, "alice"])
+def test_one_id_in_place_of_a_cohort_is_refused(one):
+    with pytest.raises(ahp.UsageError, match="Put it in a list"):
+        support.server().begin_round(one)
