@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _HOMES = {
-    "client": ["Client"],
+    "client.client": ["Client"],
     "config": ["Config"],
     "errors": [
         "ConfigError",
@@ -17,23 +17,27 @@ _HOMES = {
         "PluginError",
         "UsageError",
     ],
-    "export": ["export_model"],
-    "gradients": ["GradientMeter"],
+    "structure.export": ["export_model"],
+    "client.gradients": ["GradientMeter"],
     "hooks": ["hookimpl"],
     "report": ["Event", "RoundReport"],
-    "run": ["Run"],
-    "server": ["Server"],
+    "server.run": ["Run"],
+    "server.server": ["Server"],
     "structure.copies": ["copy_model"],
-    "structure.layout": ["Layout"],
+    "codec.layout": ["Layout"],
     "structure.resize": ["load_state_dict", "unpadding"],
     "values": ["Aggregation", "Broadcast", "ClientId", "Download", "Receipt", "Update"],
-    "wire.messages": ["sender"],
-    "wire.tensors": ["Quantised", "round_step"],
+    "protocol.messages": ["sender"],
+    "codec.tensors": ["Quantised", "round_step"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 
 if TYPE_CHECKING:
-    from fedahp_plugins.client import Client as Client
+    from fedahp_plugins.client.client import Client as Client
+    from fedahp_plugins.client.gradients import GradientMeter as GradientMeter
+    from fedahp_plugins.codec.layout import Layout as Layout
+    from fedahp_plugins.codec.tensors import Quantised as Quantised
+    from fedahp_plugins.codec.tensors import round_step as round_step
     from fedahp_plugins.config import Config as Config
     from fedahp_plugins.errors import ConfigError as ConfigError
     from fedahp_plugins.errors import FedAHPError as FedAHPError
@@ -41,15 +45,14 @@ if TYPE_CHECKING:
     from fedahp_plugins.errors import ModelError as ModelError
     from fedahp_plugins.errors import PluginError as PluginError
     from fedahp_plugins.errors import UsageError as UsageError
-    from fedahp_plugins.export import export_model as export_model
-    from fedahp_plugins.gradients import GradientMeter as GradientMeter
     from fedahp_plugins.hooks import hookimpl as hookimpl
+    from fedahp_plugins.protocol.messages import sender as sender
     from fedahp_plugins.report import Event as Event
     from fedahp_plugins.report import RoundReport as RoundReport
-    from fedahp_plugins.run import Run as Run
-    from fedahp_plugins.server import Server as Server
+    from fedahp_plugins.server.run import Run as Run
+    from fedahp_plugins.server.server import Server as Server
     from fedahp_plugins.structure.copies import copy_model as copy_model
-    from fedahp_plugins.structure.layout import Layout as Layout
+    from fedahp_plugins.structure.export import export_model as export_model
     from fedahp_plugins.structure.resize import load_state_dict as load_state_dict
     from fedahp_plugins.structure.resize import unpadding as unpadding
     from fedahp_plugins.values import Aggregation as Aggregation
@@ -58,9 +61,6 @@ if TYPE_CHECKING:
     from fedahp_plugins.values import Download as Download
     from fedahp_plugins.values import Receipt as Receipt
     from fedahp_plugins.values import Update as Update
-    from fedahp_plugins.wire.messages import sender as sender
-    from fedahp_plugins.wire.tensors import Quantised as Quantised
-    from fedahp_plugins.wire.tensors import round_step as round_step
 else:
     __all__ = sorted(_HOME_OF)
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedahp_plugins.errors import ConfigError
+from fedahp_plugins.methods import METHODS
 from fedahp_plugins.options import Options, as_word, nearest
-from fedahp_plugins.policies import METHODS
 
 
 class Config(Options):

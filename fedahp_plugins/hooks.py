@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from fedahp_plugins.run import Run
-    from fedahp_plugins.structure.layout import Layout, Tensors
+    from fedahp_plugins.codec.layout import Layout, Tensors
+    from fedahp_plugins.server.run import Run
     from fedahp_plugins.values import Aggregation, Broadcast, Download, State, Update
 
 PROJECT = "fedahp"

@@ -10,11 +10,11 @@ from typing import Any
 import pluggy
 
 from fedahp_plugins import hooks
+from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.packing import check_packable
 from fedahp_plugins.errors import FedAHPError, PluginError
-from fedahp_plugins.policies import BUILT_IN
-from fedahp_plugins.structure.layout import Layout, Tensors
+from fedahp_plugins.methods import BUILT_IN
 from fedahp_plugins.values import State
-from fedahp_plugins.wire.packing import check_packable
 
 
 def load_built_in(name: str) -> object:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedahp_plugins.structure.layout import Layout, Tensors
+from fedahp_plugins.codec.layout import Layout, Tensors
 
 if TYPE_CHECKING:
+    from fedahp_plugins.codec.tensors import Quantised
     from fedahp_plugins.structure.channels import Kept
-    from fedahp_plugins.wire.tensors import Quantised
 
 ClientId = str | int
 Purpose = Literal["train", "evaluate"]

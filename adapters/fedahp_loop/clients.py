@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import fedahp_plugins as ahp
-from fedahp_plugins.wire.packing import DTYPES, dtype_name
+from fedahp_plugins.codec.packing import DTYPES, dtype_name
 
 
 class Clients:

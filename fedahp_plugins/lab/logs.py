@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fedahp_plugins import Config, ConfigError, RoundReport
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 from fedahp_plugins.policies.run_log import LOG_FORMAT
 
 _NOT_SETTINGS = {"seed", "log", "checkpoint", "num_rounds", "data_dir", "method", "test_every"}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fedahp_plugins import Aggregation, Run, hookimpl
-from fedahp_plugins.lazy import peek
-from fedahp_plugins.structure.layout import Slot
+from fedahp_plugins.codec.layout import Slot
+from fedahp_plugins.codec.lazy import peek
 
 #: Coding noise is sized for the whole cohort. A place that few sent must not get theirs in full.
 _MIN_SHARE_WITH_CODEC = 0.25

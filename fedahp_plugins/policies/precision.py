@@ -7,10 +7,10 @@ import math
 from torch import Tensor
 
 from fedahp_plugins import Aggregation, Broadcast, Layout, Run, Update, hookimpl
-from fedahp_plugins.lazy import peek
-from fedahp_plugins.structure.layout import Tensors
+from fedahp_plugins.codec.layout import Tensors
+from fedahp_plugins.codec.lazy import peek
+from fedahp_plugins.codec.tensors import sample, typical_size
 from fedahp_plugins.values import State
-from fedahp_plugins.wire.tensors import sample, typical_size
 
 #: An upload's noise, as a multiple of its own energy, for each client that it is averaged with.
 _NOISE_PER_CLIENT = 0.4

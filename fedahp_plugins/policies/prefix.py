@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from fedahp_plugins import Broadcast, Layout, Run, Update, hookimpl
-from fedahp_plugins.lazy import peek
+from fedahp_plugins.codec.layout import Tensors
+from fedahp_plugins.codec.lazy import peek
+from fedahp_plugins.codec.tensors import sample
 from fedahp_plugins.scoring import plausible_range
-from fedahp_plugins.structure.layout import Tensors
 from fedahp_plugins.values import State
-from fedahp_plugins.wire.tensors import sample
 
 _MU = 1e-12
 _SMALL_TENSOR = 1024

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from fedahp_plugins.codec.layout import Layout, Selection, Tensors
 from fedahp_plugins.structure.inputs import brief
-from fedahp_plugins.structure.layout import Layout, Selection, Tensors
 
 if TYPE_CHECKING:
     from fedahp_plugins.structure.groups import Group

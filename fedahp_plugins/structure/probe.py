@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from fedahp_plugins import heap
+from fedahp_plugins.codec import heap
+from fedahp_plugins.codec.layout import Layout, Selection
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.inputs import brief, run
-from fedahp_plugins.structure.layout import Layout, Selection
+from fedahp_plugins.structure.modules import layout_of
 from fedahp_plugins.structure.resize import is_transposed_linear, load_one_by_one
 
 _TOLERANCE = 1e-3
@@ -33,7 +34,7 @@ class Probe:
         self.model = copy_model(model).to("cpu", dtype).eval()
         load_one_by_one(self.model, whole, lambda _: torch.zeros(()))
         self.inputs = tree_map_only(Tensor, lambda x: _varied(x, dtype, noise), inputs)
-        self._layout = Layout.of(self.model)
+        self._layout = layout_of(self.model)
         self._paddable = paddable
         self._weights = self._layout.gather(self.model.state_dict())
         for slot in whole.values():

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fedahp_plugins import heap
+from fedahp_plugins.codec import heap
+from fedahp_plugins.codec.layout import Layout, require_keys
 from fedahp_plugins.errors import ModelError
-from fedahp_plugins.structure.layout import Layout, require_keys
 
 _REPLACED = "_fedahp_replaced"
 _stale_check: list[object] = []

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 import fedahp_plugins as ahp
-from fedahp_plugins.wire.messages import UploadHeader
+from fedahp_plugins.protocol.messages import UploadHeader
 from tests import support
 from tests.benchmarks.speed import MODELS
 

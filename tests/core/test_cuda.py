@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 import fedahp_plugins as ahp
 from fedahp_loop import Federation
 from fedahp_plugins.lab.cli import main
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 from tests import support
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

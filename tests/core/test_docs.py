@@ -7,7 +7,7 @@ import pytest
 
 import fedahp_plugins as ahp
 from fedahp_plugins import hooks
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 
 DOCS = Path(__file__).parents[2] / "docs"
 

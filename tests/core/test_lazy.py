@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fedahp_plugins as ahp
-from fedahp_plugins.lazy import Lazy, by_name, peek, view
+from fedahp_plugins.codec.lazy import Lazy, by_name, peek, view
+from fedahp_plugins.codec.packing import pack, pack_in_parts, unpack
 from fedahp_plugins.policies.counter import _Count
-from fedahp_plugins.wire.packing import pack, pack_in_parts, unpack
 from tests import support
 
 PLAIN = {"a": torch.ones(2), "b": torch.zeros(3)}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fedahp_plugins as ahp
-from fedahp_plugins import downloads
+from fedahp_plugins.server import downloads
 from tests import support
 from tests.support import assert_same, play, trained_upload
 
@@ -278,9 +278,9 @@ def test_a_large_models_way_of_saving_memory_gives_the_same_weights(method, monk
         return run.model.state_dict()
 
     usual = trained()
-    monkeypatch.setattr("fedahp_plugins.heap._LARGE_MODEL", 0)
-    monkeypatch.setattr("fedahp_plugins.wire.rotated.CHUNK", 512)
-    monkeypatch.setattr("fedahp_plugins.wire.grid.CHUNK", 512)
+    monkeypatch.setattr("fedahp_plugins.codec.heap._LARGE_MODEL", 0)
+    monkeypatch.setattr("fedahp_plugins.codec.rotated.CHUNK", 512)
+    monkeypatch.setattr("fedahp_plugins.codec.grid.CHUNK", 512)
     support.assert_same(trained(), usual)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 from tests.fedml import task
 from tests.fedml.jobs import ROUNDS, Silos
 from tests.hosts.methods import options_of

@@ -6,7 +6,7 @@ import torch
 import fedahp_plugins as ahp
 from fedahp_flower import fedahp_mod
 from fedahp_loop import Federation
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 from tests.flower.local import INPUTS, MessageApp, batch_norm_mlp, fit, score
 from tests.hosts.methods import options_of
 

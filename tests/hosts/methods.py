@@ -1,6 +1,6 @@
 """Options for running each method under a host and in the plain loop."""
 
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 
 
 def options_of(method):

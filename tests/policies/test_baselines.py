@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fedahp_plugins as ahp
-from fedahp_plugins.policies import METHODS
+from fedahp_plugins.methods import METHODS
 from tests import support
 
 

@@ -1,0 +1,1 @@
+"""Named tensors in, bytes out. It knows no module, server or plugin."""

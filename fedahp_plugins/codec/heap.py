@@ -1,0 +1,30 @@
+"""Hand freed memory back to the system.
+
+glibc keeps the gaps that freed tensors leave, and cannot always fit the next tensor of that size
+into one. Between a large model's tensors, the gaps add up to one or two models.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import sys
+
+from fedahp_plugins.codec.layout import Layout
+
+#: For a smaller model the gaps do not matter, and reusing them is faster.
+_LARGE_MODEL = 1 << 24
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def is_large(layout: Layout) -> bool:
+    return sum(slot.size for slot in layout.values()) > _LARGE_MODEL
+
+
+def trim(layout: Layout, cycles: bool = False) -> None:
+    """Call before a step that allocates a whole model. Collecting `cycles` first is slow."""
+    if is_large(layout):
+        if cycles:
+            gc.collect()
+        if _trim:
+            _trim(ctypes.c_size_t(0))

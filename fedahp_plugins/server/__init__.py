@@ -1,0 +1,1 @@
+"""The server's round, the model's versions, who holds what, and checkpoints."""

@@ -1,0 +1,266 @@
+"""The run as server-side plugins see it: its model, scores and options, and what they may do."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.plugins import Plugins, copy_containers
+from fedahp_plugins.report import Event, RoundReport
+from fedahp_plugins.scoring import as_metrics, score_of
+from fedahp_plugins.server.shared_model import SharedModel
+from fedahp_plugins.structure.channels import Channels, Kept
+from fedahp_plugins.structure.choice import choose_channels, widths_after
+from fedahp_plugins.structure.flops import FlopCount
+from fedahp_plugins.values import ClientId, Receipt
+
+if TYPE_CHECKING:
+    from fedahp_plugins.config import Config
+
+logger = logging.getLogger("fedahp")
+
+
+@dataclass
+class Traffic:
+    up: int = 0
+    down: int = 0
+    float32: int = 0
+    server_seconds: float = 0.0
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds of a run, beside its model."""
+
+    round: int = 0
+    scores: list[list[float]] = field(default_factory=list)
+    caution: float = 1.0
+    hold_pruning: str | None = None
+    companions: dict[str, Tensors] = field(default_factory=dict)
+    said_once: list[str] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, shared: SharedModel, config: Config, plugins: Plugins) -> None:
+        self.config = config
+        self._shared, self._plugins = shared, plugins
+        self.progress = Progress()
+        #: This round's clients, and the uploads accepted so far.
+        self.cohort: list[ClientId] = []
+        self.receipts: list[Receipt] = []
+        #: Each client's (loss, gradient norm), if the host made the second exchange for them.
+        self.previews: list[tuple[float | None, float]] = []
+        self.metrics: dict[str, float] = {}
+        #: The user's last `evaluate`.
+        self.evaluate: Callable[[Any], Any] | None = None
+        self.traffic = Traffic()
+        self.events: list[Event] = []
+
+    @property
+    def round(self) -> int:
+        """The round in progress, from 1; between rounds, the last one."""
+        return self.progress.round
+
+    @property
+    def scores(self) -> list[list[float]]:
+        """Each held-out score so far, as [round, score], negated if lower is better."""
+        return self.progress.scores
+
+    @property
+    def scored_now(self) -> bool:
+        return bool(self.scores) and self.scores[-1][0] == self.round
+
+    @property
+    def companions(self) -> dict[str, Tensors]:
+        """Named sets of tensors shaped like the weights, such as an optimizer's moments.
+
+        They follow prunes and checkpoints. Restored channels come back as zeros.
+        """
+        return self.progress.companions
+
+    @property
+    def model(self) -> nn.Module:
+        return self._shared.module
+
+    @property
+    def example_inputs(self) -> Any:
+        return self._shared.inputs
+
+    @property
+    def version(self) -> int:
+        return self._shared.version.number
+
+    @property
+    def weights(self) -> Tensors:
+        """The exact weights. Never edit them in place."""
+        return self._shared.version.weights
+
+    @property
+    def published(self) -> Tensors:
+        """The weights as clients get them: with the codec, rounded."""
+        return self._shared.version.edition.weights
+
+    @property
+    def origins(self) -> Tensors:
+        """With the codec: the trained weights as the run started from them."""
+        return self._shared.version.edition.origins
+
+    @property
+    def learned(self) -> Tensors:
+        """With the codec: each trained tensor's change since the start, up to a factor."""
+        return {name: q.integers for name, q in self._shared.version.edition.offsets.items()}
+
+    @property
+    def layout(self) -> Layout:
+        return self._shared.layout
+
+    @property
+    def tables(self) -> list[str]:
+        """The embedding tables that the codec rounds."""
+        return list(self._shared.tables)
+
+    @property
+    def flops(self) -> FlopCount:
+        return self._shared.flops
+
+    @property
+    def channels(self) -> Channels:
+        return self._shared.channels
+
+    @property
+    def kept(self) -> Kept:
+        """The channels left in each group that can shrink, by their numbers in the whole model."""
+        cut = self._shared.version.kept
+        return {n: cut.get(n, list(range(g.width))) for n, g in self.channels.groups.items()}
+
+    def say(self, kind: str, message: str, once: bool = False, **details: Any) -> None:
+        """Put an event in the next report, and in the Python log."""
+        if once:
+            if message in self.progress.said_once:
+                return
+            self.progress.said_once.append(message)
+        self.events.append(Event(kind, message, details))
+        logger.info("round %d: %s", self.round, message)
+
+    def prune(self, ratio: float) -> bool:
+        """Keep the best floor(m * (1 - ratio)) of each group's m channels (FedAHP eq. 16)."""
+        return self.narrow(widths_after(self.kept, ratio))
+
+    def narrow(self, widths: Mapping[str, int]) -> bool:
+        """Cut groups down to their most important channels. False if none could be cut."""
+        before, size = self._shared.version, self._describe_size()
+        kept, refused = choose_channels(
+            self.channels,
+            before.kept,
+            widths,
+            self.config,
+            self.layout,
+            self.published,
+            self.learned,
+        )
+        for name, reason in (self.channels.left_whole | refused).items():
+            self.say("left-whole", f"{name} is left whole: {reason}", once=True, layer=name)
+        if kept == before.kept:
+            return False
+        self._change_shape(lambda: self._shared.reshape(kept))
+        self.say("prune", f"pruned from {size} to {self._describe_size()}", kept=self.kept)
+        self._plugins.call("on_prune", run=self, before=self._shared.dump(before))
+        return True
+
+    def regrow(self, before: Mapping[str, Any], reason: str) -> None:
+        """Put back the channels that `before` had. The others keep what they have learned since."""
+        old = self._shared.parse(before)
+        self._change_shape(lambda: self._shared.reshape(old.kept, fill=old))
+        self.say("restore", f"restored the pruned channels: {reason}", kept=self.kept)
+
+    def roll_back(self, before: Mapping[str, Any], reason: str) -> None:
+        """Go back to exactly the model that `before` holds."""
+        old = replace(self._shared.parse(before), number=self.version + 1)
+        self._change_shape(lambda: self._shared.adopt(old))
+        self.say("restore", f"went back to the model before the prune: {reason}", kept=self.kept)
+
+    def score(self, before: Mapping[str, Any] | None = None, regrown: bool = False) -> float | None:
+        """Score a model now, as in `scores`; None if the server has no `evaluate`.
+
+        It is the current model, or the one that `roll_back(before)` or `regrow(before)` would give.
+        """
+        if self.evaluate is None:
+            return None
+        current = self._shared.version
+        try:
+            if before is not None:
+                old = self._shared.parse(before)
+                self._shared.reshape(old.kept, fill=old) if regrown else self._shared.adopt(old)
+            return score_of(as_metrics(self.evaluate(self._shared.copy())), self.config)
+        finally:
+            if self._shared.version is not current:
+                self._shared.adopt(current)
+
+    def report(self) -> RoundReport:
+        """The round so far."""
+        losses = [(r.loss, r.num_examples) for r in self.receipts if r.loss is not None]
+        return RoundReport(
+            round=self.round,
+            bytes_up=self.traffic.up,
+            bytes_down=self.traffic.down,
+            bytes_float32=self.traffic.float32,
+            uploads=len(self.receipts),
+            loss=sum(x * n for x, n in losses) / sum(n for _, n in losses) if losses else None,
+            metrics=dict(self.metrics),
+            parameters=self._parameters(),
+            flops=self.flops.total,
+            seconds=max((r.total_seconds for r in self.receipts), default=0.0),
+            server_seconds=self.traffic.server_seconds,
+            train_seconds=max((r.train_seconds for r in self.receipts), default=0.0),
+            events=tuple(self.events),
+        )
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        start = time.thread_time()
+        yield
+        self.traffic.server_seconds += time.thread_time() - start
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        version, events = self._shared.version, list(self.events)
+        progress = Progress(**copy_containers(vars(self.progress)))
+        try:
+            with self._plugins.undone_on_error():
+                yield
+        except BaseException:
+            self.progress, self.events = progress, events
+            if self._shared.version is not version:
+                self._shared.adopt(version)
+            raise
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "progress": vars(self.progress),
+            "traffic": vars(self.traffic),
+            "events": [asdict(event) for event in self.events],
+        }
+
+    def load(self, data: Mapping[str, Any]) -> None:
+        self.progress, self.traffic = Progress(**data["progress"]), Traffic(**data["traffic"])
+        self.events = [Event(**event) for event in data["events"]]
+
+    def _change_shape(self, change: Callable[[], None]) -> None:
+        old = self.layout
+        change()
+        for name, tensors in self.companions.items():
+            self.companions[name] = old.move(tensors, self.layout)
+
+    def _parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def _describe_size(self) -> str:
+        flops = "" if self.flops.total is None else f" and {self.flops.total:,} FLOPs"
+        return f"{self._parameters():,} parameters{flops}"

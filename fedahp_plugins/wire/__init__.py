@@ -1,1 +1,0 @@
-"""The codec: quantising, entropy coding and framing. docs/formats.md describes the bytes."""
