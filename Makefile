@@ -27,7 +27,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.lab
-	$(BIN)/pip install --quiet --editable '.[lab,dev,flower]' 'flwr[simulation]'
+	$(BIN)/pip install --quiet --editable '.[lab,dev,flower,migrate]' 'flwr[simulation]'
 	touch $@
 
 include tests/fedml/fedml.mk

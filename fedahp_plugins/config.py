@@ -29,6 +29,9 @@ class Config(Options):
     codec: bool = False
     compression: float = Field(default=1.0, ge=0.01, le=8)
 
+    start: Literal["send", "held", "seed"] = "send"
+    aggregation: Literal["auto", "mean", "updates"] = "auto"
+
     rho_min: float = Field(default=0.0, ge=0, lt=1)
     rho_max: float = Field(default=0.5, ge=0, lt=1)
     alpha: float = Field(default=0.5, ge=0, le=1)
@@ -36,6 +39,8 @@ class Config(Options):
     eta: float = Field(default=1.0, gt=0)
 
     rho_total: float = Field(default=0.6, ge=0, lt=1)
+    target_flops: float | None = Field(default=None, gt=0, le=1)
+    target_parameters: float | None = Field(default=None, gt=0, le=1)
     r_stab: float = Field(default=0.002, gt=0)
     patience: int = Field(default=5, ge=1)
     importance: Literal["filter", "group"] = "filter"

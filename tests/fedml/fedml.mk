@@ -9,5 +9,5 @@ test-fedml: .venv-fedml/.ready
 
 .venv-fedml/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-fedml
-	.venv-fedml/bin/pip install --quiet --editable '.[fedml]' pytest
+	.venv-fedml/bin/pip install --quiet --editable '.[fedml,migrate]' pytest
 	touch $@
