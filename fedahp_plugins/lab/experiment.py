@@ -25,7 +25,7 @@ class Experiment(Options):
     )
     test_size: int | None = Field(default=None, ge=1, description="use only so many test images")
     model: str = Field(
-        default="cnn", description="cnn, resnet18, resnet18-pretrained, or module:function"
+        default="cnn", description="cnn, mlp, resnet18, resnet18-pretrained, or module:function"
     )
     partition: Literal["iid", "dirichlet", "two-class"] = Field(
         default="dirichlet", description="iid, dirichlet or two-class"
@@ -36,7 +36,9 @@ class Experiment(Options):
     rounds: int = Field(default=100, ge=1)
     epochs: int = Field(default=1, ge=1, description="local epochs in each round")
     batch_size: int = Field(default=32, ge=1)
-    optimizer: Literal["sgd", "adamw"] = Field(default="sgd", description="sgd or adamw")
+    optimizer: Literal["sgd", "adam", "adamw"] = Field(
+        default="sgd", description="sgd, adam or adamw"
+    )
     lr: float = Field(default=0.01, gt=0)
     momentum: float = Field(default=0.9, ge=0, lt=1)
     fleet: str | None = Field(default=None, description="a virtual clock: mixed, or a CSV file")
@@ -84,6 +86,18 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "lr": 0.001,
         "test_every": 4,
     },
+    "wide": {"model": "mlp", "train_size": 30000, "rounds": 60, "test_every": 5},
+    "silos": {
+        "model": "mlp",
+        "train_size": 16000,
+        "clients": 4,
+        "cohort": 4,
+        "rounds": 25,
+        "optimizer": "adam",
+        "lr": 0.001,
+        "test_every": 5,
+    },
+    "devices": {"model": "mlp", "clients": 5000, "cohort": 20, "rounds": 300, "test_every": 25},
 }
 WORKLOADS["fleet"] = WORKLOADS["resnet"] | {"fleet": "mixed", "test_every": 2}
 WORKLOADS["finetune-adamw"] = WORKLOADS["finetune"] | {"optimizer": "adamw", "lr": 0.00005}

@@ -40,6 +40,19 @@ def paper_cnn(num_classes: int = 10, in_channels: int = 1, image_size: int = 28)
     return model  # type: ignore[no-any-return]
 
 
+def mlp(num_classes: int = 10, in_channels: int = 1, image_size: int = 28) -> nn.Module:
+    """Two hidden layers of 256."""
+    layers = OrderedDict(
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(in_channels * image_size * image_size, 256),
+        relu1=nn.ReLU(),
+        fc2=nn.Linear(256, 256),
+        relu2=nn.ReLU(),
+        fc3=nn.Linear(256, num_classes),
+    )
+    return nn.Sequential(layers)
+
+
 def resnet18(num_classes: int = 10, in_channels: int = 3) -> nn.Module:
     from torchvision import models
 
@@ -65,7 +78,12 @@ def pretrained_resnet18(num_classes: int = 10, in_channels: int = 3) -> nn.Modul
     return model
 
 
-_NAMED = {"cnn": paper_cnn, "resnet18": resnet18, "resnet18-pretrained": pretrained_resnet18}
+_NAMED = {
+    "cnn": paper_cnn,
+    "mlp": mlp,
+    "resnet18": resnet18,
+    "resnet18-pretrained": pretrained_resnet18,
+}
 
 
 def build(name: str, **facts: int) -> Any:

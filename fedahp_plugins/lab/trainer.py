@@ -100,6 +100,7 @@ class Trainer:
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         weights: Any = [p for p in model.parameters() if p.requires_grad]
-        if self.experiment.optimizer == "adamw":
-            return torch.optim.AdamW(weights, self.experiment.lr, fused=True)
-        return torch.optim.SGD(weights, self.experiment.lr, self.experiment.momentum, fused=True)
+        kind, lr = self.experiment.optimizer, self.experiment.lr
+        if kind == "sgd":
+            return torch.optim.SGD(weights, lr, self.experiment.momentum, fused=True)
+        return (torch.optim.Adam if kind == "adam" else torch.optim.AdamW)(weights, lr, fused=True)
