@@ -1,0 +1,65 @@
+"""A client's turn: a download arrives, the user's code trains, and a reply leaves."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+from fedahp_plugins.client.client import Client
+from fedahp_plugins.client.gradients import GradientMeter
+from fedahp_plugins.errors import MessageError
+from fedahp_plugins.values import ClientId
+
+#: An upload, or the reason why there is none.
+Reply = bytes | str
+
+
+class Turn:
+    """Make one when a download arrives. Its times go by `clock`."""
+
+    def __init__(self, client: Client, clock: Callable[[], float] | None = None) -> None:
+        self.client = client
+        self._clock = clock or time.perf_counter
+        self._arrival = self._clock()
+        self._seconds: float | None = None
+        self._grad_norm: float | None = None
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since the download arrived, decoding and coding included."""
+        return self._clock() - self._arrival
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the user's code: times it, and watches its gradients if the method needs them."""
+        meter, start = GradientMeter(), self._clock()
+        with meter if getattr(self.client, "wants_grad_norm", True) else nullcontext():
+            yield
+        self._seconds, self._grad_norm = self._clock() - start, meter.mean
+
+    def preview(self, state: Any, loss: float | None) -> bytes:
+        return self.client.preview(state, loss, self._grad_norm)
+
+    def send(self, state: Any, **facts: Any) -> bytes:
+        """`Client.send`, with what `training` measured."""
+        return self.client.send(state, grad_norm=self._grad_norm, seconds=self._seconds, **facts)
+
+    def reply(self, state: Any, **facts: Any) -> Reply:
+        """As `send`, but an unusable result, such as diverged weights, gives the reason."""
+        try:
+            return self.send(state, **facts)
+        except MessageError as error:
+            return str(error)
+
+
+def revive(
+    saved: object, client_id: ClientId | None = None, plugins: Iterable[object] = (), **start: Any
+) -> Client:
+    """The client that `to_bytes` saved, or else a new one: damage must not cost every round."""
+    plugins = list(plugins)
+    if isinstance(saved, bytes):
+        with suppress(MessageError):
+            return Client.from_bytes(saved, plugins, **start)
+    return Client(client_id, plugins, **start)
