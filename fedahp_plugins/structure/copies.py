@@ -10,6 +10,14 @@ from torch import Tensor, nn
 from fedahp_plugins.errors import ModelError
 from fedahp_plugins.structure.inputs import brief
 
+#: The wrappers that change how a model runs and not what it computes, and where each keeps it.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "AbstractGradSampleModule": "_module",
+}
+
 
 def copy_model(model: nn.Module, share_parameters: bool = False) -> nn.Module:
     # `weight_norm` and cached activations leave computed tensors on a module.
@@ -28,3 +36,14 @@ def copy_model(model: nn.Module, share_parameters: bool = False) -> nn.Module:
             f"The model cannot be copied ({brief(error)}), and we never change yours. "
             "Keep files, locks and the like outside the module."
         ) from error
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """`model` without the wrappers of torch.compile and the like, at any depth. Pass a copy."""
+    for kind in type(model).__mro__:
+        if kind.__name__ in _WRAPPERS:
+            return unwrapped(getattr(model, _WRAPPERS[kind.__name__]))
+    for name, child in model._modules.items():
+        if child is not None:
+            model._modules[name] = unwrapped(child)
+    return model

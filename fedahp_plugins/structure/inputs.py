@@ -8,11 +8,17 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def run(model: nn.Module, inputs: Any) -> list[Tensor]:
-    """Every tensor in the output. `inputs` is a tuple of arguments, a dict of them, or one."""
+def as_call(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Arguments and keywords. `inputs` is a tuple of arguments, a dict of them, or one."""
     if isinstance(inputs, Mapping):
-        return tensors_in(model(**inputs))
-    return tensors_in(model(*inputs) if isinstance(inputs, tuple | list) else model(inputs))
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+def run(model: nn.Module, inputs: Any) -> list[Tensor]:
+    """Every tensor in the output."""
+    arguments, keywords = as_call(inputs)
+    return tensors_in(model(*arguments, **keywords))
 
 
 def tensors_in(value: Any) -> list[Tensor]:
