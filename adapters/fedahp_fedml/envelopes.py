@@ -1,4 +1,4 @@
-"""What we put in FedML's gRPC messages, beside its own fields. All of it is built-in types."""
+"""What we put in FedML's messages, beside its own fields. MQTT carries it as JSON."""
 
 #: From a client that comes online, it is a token of that process.
 #: In a download it is (ticket, round index, number of rounds), and an upload returns the ticket.

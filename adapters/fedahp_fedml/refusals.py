@@ -12,7 +12,7 @@ from torch import nn
 import fedahp_plugins as ahp
 from fedahp_fedml.job import Dataset, Job
 
-_BACKENDS = {"simulation": "sp", "cross_silo": "GRPC"}
+_BACKENDS = {"simulation": ["sp"], "cross_silo": ["GRPC", "MQTT_S3"]}
 _NEEDS_WEIGHTS = "works on each client's whole weights, and we send only compressed updates"
 _SWITCHES = {
     "enable_dp": f"differential privacy {_NEEDS_WEIGHTS}",
@@ -61,10 +61,10 @@ def _of_mode(args: Any) -> Iterator[str]:
     mode = args.training_type
     if mode not in _BACKENDS:
         yield f"training_type is '{mode}', which has other rounds. Use simulation or cross_silo."
-    elif args.backend != _BACKENDS[mode]:
+    elif args.backend not in _BACKENDS[mode]:
         yield (
             f"backend is '{args.backend}', which we have no messages for. "
-            f"Use {_BACKENDS[mode]} for {mode}."
+            f"Use {' or '.join(_BACKENDS[mode])} for {mode}."
         )
     elif mode == "cross_silo":
         yield from _of_silos(args)

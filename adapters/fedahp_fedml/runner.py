@@ -52,12 +52,12 @@ class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
             self.runner: Any = Simulator(job, client_trainer, server_aggregator)
             self._coordinator = self.runner.coordinator
         elif args.role == "server":
-            from fedahp_fedml.grpc_server import ServerManager
+            from fedahp_fedml.server_manager import ServerManager
 
             self.runner = ServerManager(job, server_aggregator)
             self._coordinator = self.runner.coordinator
         else:
-            from fedahp_fedml.grpc_client import ClientManager
+            from fedahp_fedml.client_manager import ClientManager
 
             self.runner = ClientManager(job, client_trainer)
 

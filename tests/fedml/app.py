@@ -7,6 +7,8 @@ import json
 import os
 import time
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import fedml
@@ -61,6 +63,10 @@ class Trainer(PlainWeights, ClientTrainer):
             raise OSError("a private detail")
         elif fault == "crash":
             os._exit(9)
+        elif fault == "wait":
+            Path("waiting").touch()
+            while not Path("go on").exists():
+                time.sleep(0.05)
         return loss
 
     def test(self, test_data, device, args):
@@ -102,6 +108,11 @@ class FirstWinsAggregator(Aggregator):
         return raw_client_model_or_grad_list[0][1]
 
 
+def linger(runner, seconds):
+    if runner.runner.backend == "GRPC":
+        runner.runner.com_manager.grpc_server.stop(seconds).wait()
+
+
 def main():
     fedml.core.mlops.fetch_config = lambda *_: None  # it would call FedML's cloud
     args = fedml.init(check_env=False, should_init_logs=False)
@@ -127,9 +138,7 @@ def main():
     if app.get("virtual_clock"):
         use_virtual_clock()
     if app.get("no_lingering"):  # FedML's server sleeps for 5 s, so that its last call can end
-        fedml_server_manager.time = SimpleNamespace(
-            time=time.time, sleep=lambda s: runner.runner.com_manager.grpc_server.stop(s).wait()
-        )
+        fedml_server_manager.time = SimpleNamespace(time=time.time, sleep=partial(linger, runner))
     runner.run()
     for report in getattr(runner, "reports", ()):
         trace("report", **asdict(report))

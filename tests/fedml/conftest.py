@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.fedml.brokers import Brokers
 from tests.fedml.jobs import Launcher, offline
 
 
@@ -13,6 +14,11 @@ def shared_launcher(tmp_path_factory):
     with offline(tmp_path_factory.mktemp("fedml")) as net:
         yield Launcher(net)
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="package")
+def brokers(shared_launcher):
+    return Brokers(shared_launcher.net)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 # FedML pins numpy 1 and protobuf 3, so it cannot share an environment with Flower.
 # This second one holds the fedml extra and the test tools, and runs the core's tests too.
+# moto is the S3 server of the MQTT_S3 tests, which start it and mosquitto on loopback.
 PYTHON ?= python3
 
 .PHONY: test-fedml
@@ -7,7 +8,9 @@ PYTHON ?= python3
 test-fedml: .venv-fedml/.ready
 	OMP_NUM_THREADS=1 .venv-fedml/bin/pytest tests/fedml $(CORE_TESTS)
 
-.venv-fedml/.ready: pyproject.toml
+.venv-fedml/.ready: pyproject.toml tests/fedml/fedml.mk
 	$(PYTHON) -m venv .venv-fedml
-	.venv-fedml/bin/pip install --quiet --editable '.[fedml,migrate]' pytest
+	.venv-fedml/bin/pip install --quiet --editable '.[fedml,migrate]' pytest \
+		'moto[s3]' flask flask-cors
+	tests/fedml/install-mosquitto .venv-fedml
 	touch $@

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import secrets
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +40,9 @@ SETTINGS = {
 
 
 def offline(directory):
-    env = {"HOME": str(directory), "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {"HOME": str(directory), "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    env["AWS_EC2_METADATA_DISABLED"] = "true"
     return Loopback(directory, env)
 
 
@@ -121,8 +125,25 @@ class Program:
         return self.stem.with_suffix(".log").read_text()
 
 
-class Silos:
-    """A server, of rank 0, and two client processes.
+class _CrossSilo:
+    """A server, of rank 0, and two client processes."""
+
+    def start_all(self, section, app=None, **settings):
+        return [self.start(rank, section, app, **settings) for rank in range(3)]
+
+
+class MqttSilos(_CrossSilo):
+    def __init__(self, launcher, directory, brokers):
+        self._launcher, self._directory, self._brokers = launcher, directory, brokers
+        self.run_id = secrets.token_hex(4)
+
+    def start(self, rank, section, app=None, **settings):
+        settings |= {"training_type": "cross_silo", "run_id": self.run_id, **self._brokers.settings}
+        return self._launcher.app(self._directory, section, app, rank, **settings)
+
+
+class Silos(_CrossSilo):
+    """Over gRPC.
 
     With `counted` or `mbit`, relays lie between them. `mbit` limits what reaches each rank.
     """
@@ -152,9 +173,6 @@ class Silos:
         if rank == 0:
             self.wait_for_server()
         return program
-
-    def start_all(self, section, app=None, **settings):
-        return [self.start(rank, section, app, **settings) for rank in range(3)]
 
     def wait_for_server(self):
         self._launcher.net.wait_for_port(self._ports[0], self._launcher.process)

@@ -17,8 +17,8 @@ from pathlib import Path
 _SLOW_IMPORTS = (
     "fedml",
     "fedahp_fedml.simulator",
-    "fedahp_fedml.grpc_client",
-    "fedahp_fedml.grpc_server",
+    "fedahp_fedml.client_manager",
+    "fedahp_fedml.server_manager",
     "fvcore.nn",
     "torch._dynamo",
     "torch_pruning",

@@ -1,4 +1,4 @@
-"""A server and two client processes, over gRPC on loopback."""
+"""A server and two client processes, over gRPC and over MQTT and S3, on loopback."""
 
 import json
 from functools import partial
@@ -7,22 +7,31 @@ import pytest
 import torch
 
 from tests.fedml import task
-from tests.fedml.jobs import ROUNDS, Silos, logged_bytes
+from tests.fedml.jobs import ROUNDS, MqttSilos, Silos, logged_bytes
 
 assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
 WHOLE = task.size(task.make_model())
-OWN_PARTS = {"trainer": "Trainer", "aggregator": "Aggregator", "prune_after": 2}
+OWN_PARTS = {
+    "trainer": "Trainer",
+    "aggregator": "Aggregator",
+    "prune_after": 2,
+    "no_lingering": True,
+}
 #: FedML's first two rounds have the same clients.
 SAMPLED = [task.sampled(max(index - 1, 0), 5, 2) for index in range(ROUNDS)]
 #: FedML opens a connection for each message, and pickles its own fields.
 OVERHEAD = 2000
+#: Around a payload in the bucket.
+PICKLING = 50
 #: In one direction: a message for each round and client, and three more to start and end.
 MESSAGES = 2 * (ROUNDS + 3)
 
 
-@pytest.fixture
-def silos(launcher, tmp_path):
-    return Silos(launcher, tmp_path)
+@pytest.fixture(params=["GRPC", "MQTT_S3"])
+def silos(request, launcher, tmp_path):
+    if request.param == "GRPC":
+        return Silos(launcher, tmp_path)
+    return MqttSilos(launcher, tmp_path, request.getfixturevalue("brokers"))
 
 
 def test_default_parts_end_as_the_plain_loop_and_send_what_we_report(launcher, tmp_path):
@@ -39,6 +48,28 @@ def test_default_parts_end_as_the_plain_loop_and_send_what_we_report(launcher, t
         assert program.weights["4.weight"].shape == (96, 8 * 36)
     for without, with_us in zip(off.counts(), on.counts(), strict=True):
         assert without > 4 * WHOLE * 2 * ROUNDS > 10 * with_us
+
+
+def test_the_bucket_holds_what_we_report(launcher, tmp_path, brokers):
+    silos = MqttSilos(launcher, tmp_path, brokers)
+    expected = task.plain_loop([[0, 1]] * ROUNDS, 2, 2, guard=False)
+    app = {"prune_after": 2, "no_lingering": True}
+    for program in silos.start_all({"guard": False, "log": "run.jsonl"}, app):
+        assert_same(program.weights, expected)
+    stored, reported = brokers.stored_bytes(silos.run_id), logged_bytes(tmp_path / "run.jsonl")
+    assert stored == pytest.approx(reported, abs=PICKLING * MESSAGES)
+    assert sum(stored) < 2 * 4 * WHOLE * 2 * ROUNDS / 10
+
+
+def test_a_broker_that_restarts_costs_nothing(launcher, tmp_path, brokers):
+    app = OWN_PARTS | {"faults": {"train 1 0": "wait"}}
+    server, *clients = MqttSilos(launcher, tmp_path, brokers).start_all({"guard": False}, app)
+    launcher.process.wait_until((tmp_path / "waiting").exists)
+    brokers.restart_mosquitto()
+    (tmp_path / "go on").touch()
+    expected = task.plain_loop([[0, 1]] * ROUNDS, 2, 2, with_loss=True, guard=False)
+    for program in server, *clients:
+        assert_same(program.weights, expected)
 
 
 def test_own_parts_with_some_clients_end_as_the_plain_loop(silos):

@@ -24,7 +24,7 @@ SWITCHES = [
     [
         ({}, {"training_type": "cross_device"}, ["cross_device"]),
         ({}, {"backend": "MPI", "federated_optimizer": "FedOpt"}, ["'MPI'", "'FedOpt'"]),
-        ({}, SILOS | {"backend": "MQTT_S3"}, ["MQTT_S3"]),
+        ({}, SILOS | {"backend": "TRPC"}, ["TRPC", "GRPC or MQTT_S3"]),
         ({}, SILOS | {"scenario": "hierarchical", "role": "x"}, ["hierarchical", "role is 'x'"]),
         ({}, SILOS | {"client_id_list": "[1, 2, 3]"}, ["client_id_list has 3"]),
         ({"method": "lotteryfl"}, SILOS | {"client_num_in_total": 3}, ["'lotteryfl' keeps state"]),

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
+import secrets
 from contextlib import suppress
 from typing import Any
 
-import grpc
 from fedml.core.distributed.communication.message import Message
 from fedml.cross_silo.client.fedml_client_master_manager import ClientMasterManager
 from fedml.cross_silo.client.fedml_trainer_dist_adapter import TrainerDistAdapter
@@ -14,8 +13,8 @@ from fedml.cross_silo.client.message_define import MyMessage
 
 import fedahp_plugins as ahp
 from fedahp_fedml import envelopes, silo
-from fedahp_fedml.inbox import Inbox
 from fedahp_fedml.job import Job
+from fedahp_fedml.transports import attach_inbox
 from fedahp_fedml.weights import Weights
 
 
@@ -25,8 +24,8 @@ class ClientManager(ClientMasterManager):  # type: ignore[misc]
         super().__init__(
             args, _Training(job, trainer), args.comm, args.rank, args.worker_num, args.backend
         )
-        self._inbox = Inbox(self.com_manager.grpc_servicer)
-        self._token, self._ticket = os.urandom(4), b""
+        attach_inbox(self)
+        self._token = self._ticket = ""
         self._server_stopped = False
 
     def run(self) -> None:
@@ -38,10 +37,15 @@ class ClientManager(ClientMasterManager):  # type: ignore[misc]
                 message.add_params(MyMessage.MSG_ARG_KEY_CLIENT_STATUS, envelopes.FAILED)
                 # Only its kind: an exception's text can quote this client's data.
                 message.add_params(envelopes.KEY, f"See the {type(error).__name__} in its log.")
-                with suppress(grpc.RpcError):
+                with suppress(Exception):  # the server may be gone, and ours is the error to see
                     super().send_message(message)
             self.finish()
             raise
+
+    def handle_message_connection_ready(self, message: Message) -> None:
+        """Also after a broken connection to the broker, which may have cost us a download."""
+        self._token = secrets.token_hex(4)
+        self.send_client_status(0)
 
     def send_message(self, message: Message) -> None:
         is_upload = message.get_type() == MyMessage.MSG_TYPE_C2S_SEND_MODEL_TO_SERVER

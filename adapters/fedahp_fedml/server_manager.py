@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
+import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
 from fedml.core.distributed.communication.message import Message
 from fedml.cross_silo.server.fedml_server_manager import FedMLServerManager
 from fedml.cross_silo.server.message_define import MyMessage
@@ -17,15 +16,15 @@ from fedml.ml.aggregator.aggregator_creator import create_server_aggregator
 import fedahp_plugins as ahp
 from fedahp_fedml import envelopes, scores
 from fedahp_fedml.coordinator import Coordinator
-from fedahp_fedml.inbox import Inbox
 from fedahp_fedml.job import Job
 from fedahp_fedml.refusals import refuse_state_that_cannot_move
+from fedahp_fedml.transports import attach_inbox
 from fedahp_fedml.weights import Weights
 
 
 @dataclass(frozen=True)
 class _Awaited:
-    ticket: bytes
+    ticket: str
     since: float
 
 
@@ -42,11 +41,11 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         self._server = self.coordinator.server
         refuse_state_that_cannot_move(job, self._server)
         super().__init__(args, wrapped, args.comm, args.rank, args.worker_num, args.backend)
-        self._inbox = Inbox(self.com_manager.grpc_servicer)
+        self._inbox = attach_inbox(self)
         #: By rank: whose data the process trains on, and the id that our server knows it by.
         self._served: dict[int, int] = {}
         self._ids: dict[int, ahp.ClientId] = {}
-        self._tokens: dict[int, bytes] = {}
+        self._tokens: dict[int, str] = {}
         self._awaited: dict[int, _Awaited] = {}
         self._final: dict[int, bytes] = {}
 
@@ -57,10 +56,16 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
             for rank in self.client_real_ids:
                 message = Message(MyMessage.MSG_TYPE_S2C_FINISH, self.rank, rank)
                 message.add_params(envelopes.KEY, f"{type(error).__name__}: {error}")
-                with suppress(grpc.RpcError, KeyError):  # it is gone, or never came
+                with suppress(Exception):  # it is gone, or never came
                     self.send_message(message)
             self.finish()
             raise
+
+    def handle_message_connection_ready(self, message: Message) -> None:
+        """Also after a broken connection to the broker, which may have cost us uploads."""
+        super().handle_message_connection_ready(message)
+        for rank in list(self._awaited):
+            self._send_download(rank)
 
     def handle_message_client_status_update(self, message: Message) -> None:
         if message.get(MyMessage.MSG_ARG_KEY_CLIENT_STATUS) == envelopes.FAILED:
@@ -120,14 +125,14 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         else:
             self.coordinator.finish()
             for rank, download in self._final.items():
-                self._post(rank, download, self.round_num, ticket=b"")
+                self._post(rank, download, self.round_num, ticket="")
 
     def _send_download(self, rank: int) -> None:
         download = self._server.send(self._ids[rank])
-        self._awaited[rank] = _Awaited(os.urandom(4), time.monotonic())
+        self._awaited[rank] = _Awaited(secrets.token_hex(4), time.monotonic())
         self._post(rank, download, self.args.round_idx, self._awaited[rank].ticket)
 
-    def _post(self, rank: int, download: bytes, index: int, ticket: bytes) -> None:
+    def _post(self, rank: int, download: bytes, index: int, ticket: str) -> None:
         first, later = (
             MyMessage.MSG_TYPE_S2C_INIT_CONFIG,
             MyMessage.MSG_TYPE_S2C_SYNC_MODEL_TO_CLIENT,
