@@ -31,6 +31,7 @@ from fedahp_plugins.protocol.messages import (
     ScoreHeader,
     UploadHeader,
 )
+from fedahp_plugins.protocol.migration import old_model
 from fedahp_plugins.protocol.updates import write_update
 from fedahp_plugins.scoring import as_metrics
 from fedahp_plugins.values import ClientId, Download, Purpose, Update
@@ -206,7 +207,10 @@ class Client:
                 whole = layouts.unpack_names(state["names"], len(data))
                 layout = layouts.unpack_selection(state["selection"], whole)
                 client._plugins.require(header.settings)
-                edition = read_edition(body, layout, None)
+                if data[2] < 3:
+                    edition = Edition(layout, values=old_model(body, layout))
+                else:
+                    edition = read_edition(body, layout, None)
                 client._held = _Held(header, edition, state["arrival"], bool(state["remembered"]))
         return client
 

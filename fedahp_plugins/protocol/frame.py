@@ -14,7 +14,7 @@ from fedahp_plugins.errors import FedAHPError, MessageError
 
 MAGIC = b"\xa4H"
 #: What is stored opens in any version up to this. A message must have this very one.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Kind(IntEnum):

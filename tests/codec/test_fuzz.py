@@ -116,5 +116,5 @@ def test_another_format_version_is_named_beside_ours():
     server.begin_round([0])
     data = bytearray(server.send(0)[:-4])
     data[2] = 7
-    with pytest.raises(ahp.MessageError, match=r"version 7.*version 2"):
+    with pytest.raises(ahp.MessageError, match=r"version 7.*version 3"):
         ahp.Client().receive(resealed(data))

@@ -1,5 +1,8 @@
 """Files as each format version wrote them. They must open for ever: never make them again."""
 
+import json
+import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -11,10 +14,20 @@ from fedahp_plugins.lab.logs import read_runs
 from tests import support
 
 V1, V2 = (Path(__file__).parents[1] / "samples" / version for version in ("v1", "v2"))
+#: What the release that wrote each sample had in memory, mostly as `checksums`.
+IN_V2 = json.loads((V2 / "expected.json").read_text())
+
+
+def checksums(tensors):
+    flat = {name: tensor.detach().contiguous().reshape(-1) for name, tensor in tensors.items()}
+    return {name: zlib.crc32(values.view(torch.uint8).numpy()) for name, values in flat.items()}
+
+
+def held_by(client):
+    return client._held.edition.weights
 
 
 def wide():
-    """Wide enough for its gaps to go in bulk."""
     model = torch.nn.Linear(160, 160, bias=False)
     torch.nn.init.zeros_(model.weight)
     return model
@@ -29,21 +42,75 @@ def test_a_checkpoint_in_the_middle_of_a_guards_trial():
     assert server.finish()[0].out_features == 24
 
 
+def test_a_trial_can_still_go_back_to_the_model_from_before_its_prune():
+    federation = support.federation(support.mlp(norm=True))
+    federation.server.restore(V2 / "trial")
+    assert checksums(federation.model.state_dict()) == IN_V2["trial"]
+    report = federation.round([0, 1], support.train, lambda model: model[0].out_features / 30)
+    assert (report.round, report.uploads) == (5, 2)
+    assert checksums(federation.finish().state_dict()) == IN_V2["before-trial"]
+
+
 def test_an_old_clients_state_opens_but_an_old_message_does_not():
     client = ahp.Client.from_bytes((V1 / "client").read_bytes())
-    support.assert_same(client._held.edition.weights, load_file(V1 / "client.safetensors"))
-    with pytest.raises(ahp.MessageError, match=r"version 1.*version 2"):
-        client.receive((V1 / "download").read_bytes())
+    support.assert_same(held_by(client), load_file(V1 / "client.safetensors"))
+    for number, folder in (1, V1), (2, V2):
+        with pytest.raises(ahp.MessageError, match=rf"version {number}.*version 3"):
+            client.receive((folder / "download").read_bytes())
 
 
-def test_a_checkpoint_a_clients_state_and_a_download_that_builds_on_it():
+@pytest.mark.parametrize("sample", ["client", "client-conv"])
+def test_a_client_holds_its_exact_model_and_then_needs_no_old_coder(sample, monkeypatch):
+    client = ahp.Client.from_bytes((V2 / sample).read_bytes())
+    assert checksums(held_by(client)) == IN_V2[sample]
+    monkeypatch.setitem(sys.modules, "constriction", None)
+    assert checksums(held_by(ahp.Client.from_bytes(client.to_bytes()))) == IN_V2[sample]
+
+
+def test_only_old_client_state_needs_the_old_coder(monkeypatch):
+    monkeypatch.setitem(sys.modules, "constriction", None)
+    support.server(support.mlp(norm=True)).restore(V2 / "trial")
+    with pytest.raises(ahp.UsageError, match=r"fedahp-plugins\[migrate\]"):
+        ahp.Client.from_bytes((V2 / "client").read_bytes())
+
+
+def test_an_old_server_and_an_old_client_go_on_together():
     server = ahp.Server(wide(), (torch.ones(1, 160),))
     server.restore(V2 / "checkpoint")
-    client = ahp.Client.from_bytes((V2 / "client").read_bytes())
-    support.assert_same(client.receive((V2 / "download").read_bytes()), server.model.state_dict())
     assert server.model.weight.sum().item() == pytest.approx(272.5312, abs=1e-3)
+    client = ahp.Client.from_bytes((V2 / "client").read_bytes())
+    name = 0 if client.client_id is None else client.client_id
+    server.begin_round([name])
+    support.assert_same(client.receive(server.send(name)), server.model.state_dict())
 
 
-def test_a_run_log():
-    (run,) = read_runs([V1 / "log.jsonl"])
-    assert (run.method, run.scores(), run.widths()) == ("fedahp", [0.5, 0.6, 0.7], {"0": 12})
+def test_a_federation_keeps_its_clients_residuals_and_local_layers():
+    federation = support.federation(
+        support.mlp(norm=True), method="stc", stc_share=0.1, local_keys=["1.*"]
+    )
+    federation.server.restore(V2 / "federation")
+    expected = IN_V2["federation"]
+    assert checksums(federation.model.state_dict()).items() >= expected["model"].items()
+    assert checksums(federation.local_states["2"]) == expected["local"]
+    residuals = federation._clients[2]._plugins.states["stc"]["residuals"]
+    assert checksums(residuals) == expected["residuals"]
+
+    def train(client, model):
+        assert torch.equal(model[0].weight, federation.model[0].weight)
+        return support.train(client, model)
+
+    # Client 2 had missed two rounds, whose patches the checkpoint holds in the old coding.
+    assert [federation.round([0, 2], train).uploads for _ in range(2)] == [2, 2]
+
+
+def test_an_export():
+    model = support.mlp(norm=True)
+    ahp.load_state_dict(model, load_file(V2 / "export" / "model.safetensors"))
+    assert model.eval()(torch.ones(1, 8))[0].tolist() == pytest.approx(IN_V2["export"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("folder", "scores"), [(V1, [0.5, 0.6, 0.7]), (V2, [0.5, 0.6, 0.7, 0.4])])
+def test_a_run_log(folder, scores):
+    (run,) = read_runs([folder / "log.jsonl"])
+    assert (run.method, run.scores()) == ("fedahp", scores)
+    assert run.widths() == {"0": 12 if folder == V1 else 24}
