@@ -24,7 +24,8 @@ class Turn:
         self._clock = clock or time.perf_counter
         self._arrival = self._clock()
         self._seconds: float | None = None
-        self._grad_norm: float | None = None
+        #: As `training` measured it. A host that must not reveal it sets it to None.
+        self.grad_norm: float | None = None
 
     @property
     def elapsed(self) -> float:
@@ -37,14 +38,14 @@ class Turn:
         meter, start = GradientMeter(), self._clock()
         with meter if getattr(self.client, "wants_grad_norm", True) else nullcontext():
             yield
-        self._seconds, self._grad_norm = self._clock() - start, meter.mean
+        self._seconds, self.grad_norm = self._clock() - start, meter.mean
 
     def preview(self, state: Any, loss: float | None) -> bytes:
-        return self.client.preview(state, loss, self._grad_norm)
+        return self.client.preview(state, loss, self.grad_norm)
 
     def send(self, state: Any, **facts: Any) -> bytes:
         """`Client.send`, with what `training` measured."""
-        return self.client.send(state, grad_norm=self._grad_norm, seconds=self._seconds, **facts)
+        return self.client.send(state, grad_norm=self.grad_norm, seconds=self._seconds, **facts)
 
     def reply(self, state: Any, **facts: Any) -> Reply:
         """As `send`, but an unusable result, such as diverged weights, gives the reason."""
