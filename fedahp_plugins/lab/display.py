@@ -40,7 +40,7 @@ def progress(label: str, rounds: int) -> Iterator[Callable[[RoundReport], None]]
             ):
                 console.print(f"{label} {report}", soft_wrap=True)
             for event in report.events:
-                if event.kind not in ("left-whole", "sub-models"):
+                if event.kind not in ("left-whole", "sub-models", "experiment"):
                     console.print(f"{label} round {report.round}: {event.message}", soft_wrap=True)
 
         yield show

@@ -14,6 +14,8 @@ from fedahp_plugins import ConfigError
 
 _COLUMNS = ("slowdown", "up", "down")
 _LINK_JITTER = 0.4
+_GROUPED = re.compile(r"\+?[1-9]\d{0,2}([.,' \u00a0\u202f\u2019])\d{3}(\1\d{3})*((?!\1)[.,]\d*)?")
+_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}([.,])\d{3}")
 
 
 @dataclass(frozen=True)
@@ -68,18 +70,22 @@ def read_devices(path: Path) -> list[Device]:
 def _devices(
     path: Path, lines: list[str], start: int, separator: str, header: list[str]
 ) -> list[Device]:
+    reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
+    rows = [(start + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    point_is_decimal = _point_is_decimal([cell for _, row in rows for cell in row], separator)
     devices = []
-    rows = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
-    for row in rows:
-        cells, place = [cell.strip() for cell in row], f"{path}, line {start + 1 + rows.line_num}"
+    for number, cells in rows:
+        place = f"{path}, line {number}"
         if _is_no_device([cell.lower() for cell in cells], header):
             continue
-        if any(cells[len(header) :]):
+        last_named = max(index for index, name in enumerate(header) if name)
+        if any(cells[last_named + 1 if separator == "," else len(header) :]):
             raise ConfigError(
                 f"{place} has more cells than the header. Write decimals with a point."
             )
         named = dict(zip(header, cells, strict=False))
-        devices.append(Device(*(_number(named.get(c, ""), f"{place}, {c}") for c in _COLUMNS)))
+        values = (_number(named.get(c, ""), f"{place}, {c}", point_is_decimal) for c in _COLUMNS)
+        devices.append(Device(*values))
     if not devices:
         raise ConfigError(f"{path} has no devices. Add a line for each under the header.")
     return devices
@@ -93,13 +99,27 @@ def _is_no_device(cells: list[str], header: list[str]) -> bool:
     return filled[0].rstrip(":") in ("total", "totals", "sum", "average", "mean")
 
 
-def _number(text: str, place: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ConfigError(
-            f"{place}: the comma in '{text}' may mark decimals or thousands. Drop it."
-        )
+def _point_is_decimal(cells: list[str], separator: str) -> bool:
+    """Where decimals take a comma, a point groups thousands, and commas do not separate cells."""
+    plain = [cell for cell in cells if not _AMBIGUOUS.fullmatch(cell)]
+    found = [re.fullmatch(r"[-+]?[\d.,' ]*([.,])\d+([eE][-+]?\d+)?", cell) for cell in plain]
+    marks = {number[1] for number in found if number and number[0].count(number[1]) == 1}
+    return "," not in marks and (separator == "," or "." in marks)
+
+
+def _number(text: str, place: str, point_is_decimal: bool) -> float:
+    digits = text
+    if ambiguous := _AMBIGUOUS.fullmatch(text):
+        mark = ambiguous[1]
+        if mark == "," or not point_is_decimal:
+            raise ConfigError(
+                f"{place}: '{text}' is ambiguous, since its '{mark}' may mark decimals or "
+                f"thousands. Write {text.replace(mark, '')} or {text}0."
+            )
+    elif grouped := _GROUPED.fullmatch(text):
+        digits = text.replace(grouped[1], "")
     try:
-        value = float(text.replace(",", "."))
+        value = float(digits.replace(",", "."))
     except ValueError:
         value = math.nan
     if not 0 < value < math.inf:

@@ -12,7 +12,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedahp_plugins.lab.logs import LoggedRun, mean_and_spread
+from fedahp_plugins.lab.grouping import mean_and_spread
+from fedahp_plugins.lab.logs import LoggedRun
 
 Groups = Mapping[str, Sequence[LoggedRun]]
 Series = Callable[[LoggedRun], Sequence[float | None]]

@@ -14,7 +14,8 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fedahp_plugins.lab.logs import grouped, mean_and_spread, read_runs
+from fedahp_plugins.lab.grouping import grouped, mean_and_spread
+from fedahp_plugins.lab.logs import read_runs
 
 
 def to_target(runs, target):

@@ -290,7 +290,8 @@ def main():
         for name, value in vars(options).items()
         if value != parser.get_default(name) and name not in ("workload", "peer", "log", "changes")
     }
-    write_log(options.log, {"method": options.peer} | settings, train(task, options))
+    config = {"method": options.peer} | settings | task.experiment.model_dump()
+    write_log(options.log, config, train(task, options))
     print(json.dumps(read_runs([options.log])[0].totals()))
 
 

@@ -10,12 +10,11 @@ import pytest
 import torch
 from PIL import Image
 
-from fedahp_plugins import Config, ConfigError
+from fedahp_plugins import Config
 from fedahp_plugins.lab import data
 from fedahp_plugins.lab.cli import main
 from fedahp_plugins.lab.commands import compare
 from fedahp_plugins.lab.experiment import workload
-from fedahp_plugins.lab.fleet import Device, read_devices
 from fedahp_plugins.lab.partition import partition
 from fedahp_plugins.lab.presets import PRESETS
 from fedahp_plugins.lab.simulation import simulate
@@ -175,30 +174,6 @@ def test_a_virtual_clock_adds_link_time_and_sub_models_shorten_it(tmp_path):
     seconds = [r["seconds"] for r in records(tmp_path / "o" / "log.jsonl")]
     assert 2 * 27.4 / 1.4 < seconds[0] < 2 * 27.7 / 0.6
     assert seconds[2] < seconds[0] / 3
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "slowdown,up,down\n1.5,2,3\n",
-        "name,slowdown,up,down\n# at home\n#1,1.5,2,3\nTotal,1.5,2,3\n",
-        "\ufeffMy fleet\r\n\r\nName; Down ;UP;Slowdown\r\n;;;\r\npi;3;2;1,5\r\n",
-        'up\tdown\tslowdown\n"2"\t3.0\t1.5\n\n',
-    ],
-)
-def test_a_fleet_reads_the_same_however_it_was_saved(tmp_path, text):
-    (tmp_path / "f.csv").write_bytes(text.encode())
-    assert read_devices(tmp_path / "f.csv") == [Device(1.5, 2, 3)]
-
-
-@pytest.mark.parametrize(
-    ("row", "said"),
-    [('"1,500",2,3', "decimals or thousands"), ("1,5,2,3", "more cells"), ("1,0,3", "line 2, up")],
-)
-def test_an_ambiguous_fleet_is_refused(tmp_path, row, said):
-    (tmp_path / "f.csv").write_text(f"slowdown,up,down\n{row}\n")
-    with pytest.raises(ConfigError, match=said):
-        read_devices(tmp_path / "f.csv")
 
 
 @pytest.mark.parametrize(

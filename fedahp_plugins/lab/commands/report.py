@@ -10,7 +10,8 @@ from pathlib import Path
 
 from fedahp_plugins import ConfigError
 from fedahp_plugins.files import replacing
-from fedahp_plugins.lab.logs import grouped, mean_and_spread, read_runs
+from fedahp_plugins.lab.grouping import grouped, mean_and_spread
+from fedahp_plugins.lab.logs import read_runs
 from fedahp_plugins.lab.page import render
 
 
