@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from torch import nn
 
 from fedahp_plugins.codec.layout import Layout, Selection, Tensors
 from fedahp_plugins.structure.inputs import brief
+from fedahp_plugins.structure.layers import is_norm
+from fedahp_plugins.structure.pretrained import config_dimensions, is_pretrained
+from fedahp_plugins.structure.shapes import owners
 
 if TYPE_CHECKING:
     from fedahp_plugins.structure.groups import Group
@@ -20,19 +24,27 @@ if TYPE_CHECKING:
 #: For each group that lost channels: those that are left, by their numbers in the whole model.
 Kept = dict[str, list[int]]
 
-#: One channel would broadcast silently, and hide that a convolution was depthwise.
-MIN_WIDTH = 2
-_SPLITS_TO_TRY = (2, 3, 4)
-
 
 class Channels:
     """The channel groups of the unpruned model. It is traced on first use."""
 
     def __init__(
-        self, model: nn.Module, inputs: Any, whole: Layout, paddable: bool, prune_frozen: bool
+        self,
+        model: nn.Module,
+        inputs: Any,
+        whole: Layout,
+        paddable: bool,
+        prune_frozen: bool,
+        follow_local: bool = False,
     ) -> None:
         self._model, self._inputs, self._whole = model, inputs, whole
-        self._paddable, self._prune_frozen = paddable, prune_frozen
+        self._prune_frozen = prune_frozen
+        # Padding does not reach a local layer, whose bias would bring the channel back to life.
+        self._follow_local = follow_local and not paddable
+        self._pretrained = any(map(is_pretrained, model.modules()))
+        self._paddable = paddable or self._pretrained
+        #: The shared tensors and the local ones, unpruned; known once the model is traced.
+        self._everything = whole
 
     @property
     def groups(self) -> dict[str, Group]:
@@ -52,8 +64,9 @@ class Channels:
         """
 
         def writers(group: Group) -> int:
-            shapes = [self._whole[m.key].full_shape for m in group.members if m.produces]
-            return sum(len(shape) > 1 and shape[1] > 1 for shape in shapes)  # not depthwise
+            slots = [self._whole[m.key] for m in group.members if m.produces]
+            dense = [s for s in slots if len(s.full_shape) > 1 and s.full_shape[1] > 1]
+            return 0 if group.heads else len({slot.name.rpartition(".")[0] for slot in dense})
 
         trunks = {name for name, group in self.groups.items() if writers(group) > 1}
         return trunks if len(trunks) < len(self.groups) else set()
@@ -61,6 +74,27 @@ class Channels:
     def layout(self, kept: Mapping[str, Sequence[int]]) -> Layout:
         """The layout of the model that has only the `kept` channels."""
         return self._whole.select(self._selection([(self.groups[g], kept[g]) for g in kept]))
+
+    def local(self, kept: Mapping[str, Sequence[int]]) -> Selection:
+        """What that model has left of the tensors that stay on clients."""
+        selection = self._selection([(self.groups[g], kept[g]) for g in kept])
+        return {key: dims for key, dims in selection.items() if key not in self._whole}
+
+    @cached_property
+    def fields(self) -> dict[str, str] | None:
+        """For a Hugging Face model: the groups whose width its config can say, and in what field.
+
+        Groups in one field must keep one width, or they are saved padded, as all others are.
+        """
+        if not self._pretrained:
+            return None
+        fields = config_dimensions(self._model)
+        return {
+            name: field
+            for name, group in self.groups.items()
+            for field, dimensions in fields.items()
+            if all((member.key, member.dim) in dimensions for member in group.members)
+        }
 
     def importance(
         self, group: Group, layout: Layout, weights: Tensors, whole_group: bool
@@ -72,15 +106,18 @@ class Channels:
         """
         score = np.zeros(group.width)
         for member in group.members:
+            if member.key not in weights:
+                continue
             slot = layout[member.key]
             scales_or_reads = slot.role in ("trained", "frozen") and "bias" not in member.key
-            counts = member.produces or (whole_group and scales_or_reads)
-            if not counts or member.key not in weights:
+            if not (member.produces or (whole_group and scales_or_reads)):
                 continue
             rows = weights[member.key].movedim(member.dim, 0)
             energy = np.zeros(slot.full_shape[member.dim])
             present = slot.kept.get(member.dim, slice(None))
-            energy[present] = rows.reshape(len(rows), -1).float().square().sum(1).cpu().numpy()
+            energy[present] = (
+                rows.reshape(len(rows), -1).abs().float().square().sum(1).cpu().numpy()
+            )
             share = np.bincount(member.channels, energy[member.positions], group.width)
             score += share / (share.sum() or 1) if whole_group else share
         return np.sqrt(score)
@@ -108,29 +145,26 @@ class Channels:
             traced, whole = trace_groups(probe.model, probe.inputs)
         except Exception as error:  # the user's forward can raise anything
             return {}, {"the model": f"it cannot be traced on the example inputs ({brief(error)})"}
-        whole |= {group.name: why for group in traced if (why := self._off_limits(group))}
-        candidates = [group for group in traced if group.name not in whole]
+        self._everything = probe.layout
+        norms = {key for key, layer, _ in owners(self._model) if is_norm(layer)}
+        whole |= {g.name: why for g, *_ in traced if (why := self._off_limits(g, norms))}
+        candidates = {forms[0].name: forms for forms in traced if forms[0].name not in whole}
         cuts: dict[str, tuple[Group, Sequence[int]]] = {}
-        refused = self._accept(probe, cuts, [_trial(group) for group in candidates])
-        for count in _SPLITS_TO_TRY:
-            retry = [
-                _trial(group.split(group.parts * count))
-                for group in candidates
-                if group.name not in cuts
-                and group.width % count == 0
-                and group.width // count > MIN_WIDTH
-            ]
-            self._accept(probe, cuts, retry)
+        refused: dict[str, str] = {}
+        for attempt in zip_longest(*candidates.values()):
+            trials = [_trial(group) for group in attempt if group and group.name not in cuts]
+            refused = self._accept(probe, cuts, trials) | refused
         whole |= {name: why for name, why in refused.items() if name not in cuts}
-        return {g.name: cuts[g.name][0] for g in candidates if g.name in cuts}, whole
+        return {name: cuts[name][0] for name in candidates if name in cuts}, whole
 
-    def _off_limits(self, group: Group) -> str | None:
+    def _off_limits(self, group: Group, norms: set[str]) -> str | None:
         for member in group.members:
             if member.key not in self._whole:
-                return f"it reaches '{member.key}', which stays on the clients"
-            if self._whole[member.key].role == "frozen" and not self._prune_frozen:
+                if not (self._follow_local and member.key in norms):
+                    return f"it reaches '{member.key}', which stays on the clients"
+            elif self._whole[member.key].role == "frozen" and not self._prune_frozen:
                 return f"it reaches the frozen '{member.key}' (prune_frozen allows that)"
-        return f"it is only {group.width} wide" if group.width <= MIN_WIDTH else None
+        return f"it is only {group.width} wide" if group.width <= group.least else None
 
     def _accept(
         self,
@@ -155,7 +189,7 @@ class Channels:
         selection: Selection = {}
         for group, kept in cuts:
             for member in group.members:
-                size = self._whole[member.key].full_shape[member.dim]
+                size = self._everything[member.key].full_shape[member.dim]
                 dims = selection.setdefault(member.key, {})
                 mask = dims.setdefault(member.dim, np.ones(size, dtype=bool))
                 mask[member.positions[~np.isin(member.channels, kept)]] = False
@@ -164,5 +198,5 @@ class Channels:
 
 def _trial(group: Group) -> tuple[Group, list[int]]:
     """A scattered cut by an odd count, so that no reshape fits it by luck."""
-    removed = min(group.width // 4 | 1, group.width - MIN_WIDTH)
+    removed = min(group.width // 4 | 1, group.width - group.least)
     return group, sorted(np.random.default_rng(0).permutation(group.width)[removed:].tolist())

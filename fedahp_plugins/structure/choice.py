@@ -11,7 +11,7 @@ import numpy as np
 
 from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.errors import UsageError
-from fedahp_plugins.structure.channels import MIN_WIDTH, Channels, Kept
+from fedahp_plugins.structure.channels import Channels, Kept
 
 if TYPE_CHECKING:
     from fedahp_plugins.config import Config
@@ -41,7 +41,7 @@ def choose_channels(
     learned = {key: change for key, change in learned.items() if change.dim() > 1}
     for name, group in channels.groups.items():
         alive = current.get(name, list(range(group.width)))
-        width = max(widths.get(name, len(alive)), MIN_WIDTH)
+        width = max(widths.get(name, len(alive)), group.least)
         if width < len(alive):
             rate = partial(channels.importance, group, layout)
             # Over the whole group, what a channel has learned counts too: much of a norm is chance.

@@ -27,6 +27,11 @@ def copy_model(model: nn.Module, share_parameters: bool = False) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
+    memo |= {  # torch can copy a lazy parameter, but no lazy buffer
+        id(buffer): nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
+        for buffer in model.buffers()
+        if nn.parameter.is_lazy(buffer)
+    }
     if share_parameters:
         memo |= {id(parameter): parameter for parameter in model.parameters()}
     try:
@@ -40,10 +45,22 @@ def copy_model(model: nn.Module, share_parameters: bool = False) -> nn.Module:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """`model` without the wrappers of torch.compile and the like, at any depth. Pass a copy."""
-    for kind in type(model).__mro__:
-        if kind.__name__ in _WRAPPERS:
-            return unwrapped(getattr(model, _WRAPPERS[kind.__name__]))
+    if (inner := _inner(model)) is not None:
+        return unwrapped(inner)
     for name, child in model._modules.items():
         if child is not None:
             model._modules[name] = unwrapped(child)
     return model
+
+
+def make_eager(model: nn.Module) -> nn.Module:
+    """Let the wrappers in `model` only call what they hold, and keep its keys. Pass a copy."""
+    for module in list(model.modules()):
+        if (inner := _inner(module)) is not None:
+            vars(module)["forward"] = inner.__call__
+    return model
+
+
+def _inner(module: nn.Module) -> nn.Module | None:
+    names = (_WRAPPERS.get(kind.__name__) for kind in type(module).__mro__)
+    return next((getattr(module, name) for name in names if name), None)

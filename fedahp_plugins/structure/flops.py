@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedahp_plugins.structure.copies import copy_model
+from fedahp_plugins.structure.copies import copy_model, make_eager
 from fedahp_plugins.structure.inputs import brief, run, tensors_in
 
 
@@ -41,7 +41,7 @@ def count_flops(model: nn.Module, inputs: Any) -> FlopCount:
 
     tensors = tuple(tensors_in(inputs))
     # A copy that shares the weights: the user's model keeps its mode, and gets no hooks.
-    scratch = copy_model(model, share_parameters=True).eval()
+    scratch = make_eager(copy_model(model, share_parameters=True)).eval()
     analysis = FlopCountAnalysis(_Applied(scratch, inputs), tensors)
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
     analysis.set_op_handle("aten::scaled_dot_product_attention", _attention)

@@ -1,4 +1,4 @@
-"""Find the channels that must go together, from torch-pruning's dependency graph.
+"""Find the channels that must go together, from the dependency graph.
 
 The graph says which positions of which layers a channel reaches. We turn that into positions in
 state-dict tensors, so that one cut serves the model, the wire, a host's optimizer and sub-models,
@@ -9,23 +9,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 import torch_pruning as tp
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
-from torch_pruning.dependency.index_mapping import update_reshape_index_mapping
 
-from fedahp_plugins.structure.inputs import run, tensors_in
-from fedahp_plugins.structure.resize import is_depthwise, is_transposed_linear
+from fedahp_plugins.structure.attention import can_narrow, head_count, query_of
+from fedahp_plugins.structure.graph import Graph, Input, Side, Unsupported
+from fedahp_plugins.structure.layers import Axis, kind_of
 
 Indices = NDArray[np.int64]
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.PReLU)
+#: A group that is chunked works only if its equal parts lose the same offsets.
+_SPLITS_TO_TRY = (2, 3, 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +45,18 @@ class Group:
     size: int
     members: tuple[Member, ...]
     parts: int = 1
+    #: Its channels are attention heads, each of `parts` features.
+    heads: bool = False
 
     @property
     def width(self) -> int:
         """How many channels there are to choose from: those of one part."""
         return self.size // self.parts
+
+    @property
+    def least(self) -> int:
+        """One channel would broadcast silently, and hide that a convolution was depthwise."""
+        return 1 if self.heads else 2
 
     def split(self, parts: int) -> Group:
         """As equal parts that all lose the same offsets, as `chunk` and GroupNorm need."""
@@ -60,156 +65,112 @@ class Group:
         return Group(self.name, self.size, members, parts)
 
 
-class _Unsupported(Exception):
-    """A group reaches a layer that we cannot resize."""
+def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[list[Group]], dict[str, str]]:
+    """The candidate groups in layer order, and for other layers the reason to leave them.
 
-
-class _TransposedLinearPruner(tp.pruner.BasePruningFunc):  # type: ignore[misc]
-    """Puts transformers' Conv1D in the graph; the two methods only mark a side."""
-
-    def prune_out_channels(self, layer: Any, idxs: Any) -> Any:
-        return layer
-
-    def prune_in_channels(self, layer: Any, idxs: Any) -> Any:
-        return layer
-
-    def get_out_channels(self, layer: Any) -> int:
-        return int(layer.weight.shape[1])
-
-    def get_in_channels(self, layer: Any) -> int:
-        return int(layer.weight.shape[0])
-
-
-class _Input(nn.PReLU):
-    """Stands in the graph for one of the model's inputs."""
-
-
-def _has_channels(example: Tensor, model: nn.Module) -> bool:
-    # In three dimensions the channels may be second or last, and a convolution tells which.
-    widths = {m.in_channels for m in model.modules() if isinstance(m, nn.Conv1d)}
-    signal = example.dim() == 3 and example.shape[1] in widths and example.shape[2] not in widths
-    return example.is_floating_point() and (signal or example.dim() in (2, 4, 5))
-
-
-def trace_groups(model: nn.Module, inputs: Any) -> tuple[list[Group], dict[str, str]]:
-    """The candidate groups, in layer order, and for other layers the reason to leave them.
-
-    Tracing changes the model's mode and thaws its weights: pass a copy.
+    Each group comes in the forms that it may have, the likeliest first. Pass a copy of the model.
     """
-    transposed = {type(m) for m in model.modules() if is_transposed_linear(m)}
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
-    # The graph sees only what has gradients and a known width, as a concatenated input must.
-    sources = {
-        id(x): _Input(x.shape[1], dtype=x.dtype)
-        for x in tensors_in(inputs)
-        if _has_channels(x, model)
-    }
-
-    def forward(*_: object) -> list[Tensor]:
-        marked = tree_map_only(Tensor, lambda x: sources.get(id(x), lambda x: x)(x), inputs)
-        return [output * 1 for output in run(model, marked) if output.requires_grad]
-
-    graph = tp.DependencyGraph()
-    with torch.enable_grad(), suppress(ZeroDivisionError):  # its last step: see _skip_shuffles
-        graph.build_dependency(
-            nn.ModuleList([model, *sources.values()]),
-            inputs,
-            forward_fn=forward,
-            customized_pruners={kind: _TransposedLinearPruner() for kind in transposed},
-            verbose=False,
-        )
-    _skip_shuffles(graph)
-    names = {module: name for name, module in model.named_modules()}
+    graph = Graph(model, inputs)
     keys = {id(t): key for key, t in reversed(model.state_dict(keep_vars=True).items())}
-    groups, whole = [], {}
+    attentions = {query: module for module in model.modules() if (query := query_of(module))}
+    groups: list[list[Group]] = []
+    whole: dict[str, str] = {}
     taken: set[object] = set()
-    roots = (nn.modules.conv._ConvNd, nn.Linear, nn.LSTM, *transposed)
-    for root, name in names.items():
-        if not isinstance(root, roots) or root in taken or root not in graph.module2node:
+    for name, root in model.named_modules():
+        kind = kind_of(root)
+        if kind is None or root not in graph.module2node:
             continue
-        pruner = graph.get_pruner_of_module(root)
-        size = pruner.get_out_channels(root)
         try:
-            items = graph.get_pruning_group(root, pruner.prune_out_channels, range(size)).items
-            outward = [i for i in items if graph.is_out_channel_pruning_fn(i.dep.handler)]
-            taken.update(item.dep.target.module for item in outward)
-            members = tuple(member for item in items for member in _members(graph, item, keys))
-        except _Unsupported as reason:
+            if can_narrow(root):
+                groups.append([_heads_of_torch(name, root, keys)])
+            elif kind.channel_dim is not None and root not in taken:
+                sides = graph.connected(root)
+                owners = [
+                    attentions[n.module] for n, out in sides if out and n.module in attentions
+                ]
+                if owners:
+                    taken.update(node.module for node, outward in sides if outward)
+                    groups.append(_heads(name, owners[0], sides, keys))
+                else:
+                    groups.append(_channels(name, root, graph, keys, taken))
+        except Unsupported as reason:
             whole[name] = str(reason)
         except Exception:  # torch-pruning trips over reshapes such as a channel shuffle
             whole[name] = "its channels are reshaped in a way that we cannot follow"
-        else:
-            parts = math.lcm(*(_parts(item.dep.target.module) for item in items))
-            groups.append(Group(name, size, members).split(parts if size % parts == 0 else 1))
     return groups, whole
 
 
-def _skip_shuffles(graph: Any) -> None:
-    """torch-pruning divides by zero at a channel shuffle. The probe will refuse groups there."""
-    for node in graph.module2node.values():
-        if node.type == tp.ops.OPTYPE.RESHAPE:
-            try:
-                update_reshape_index_mapping(graph, node)
-            except ZeroDivisionError:
-                node.type = tp.ops.OPTYPE.ELEMENTWISE
+def _channels(
+    name: str, root: nn.Module, graph: Graph, keys: dict[int, str], taken: set[object]
+) -> list[Group]:
+    size = graph.get_out_channels(root)
+    reached = graph.follow(root, size)
+    taken.update(node.module for node, outward in reached if outward)
+    members, parts = [], 1
+    for side, channel_at in reached.items():
+        positions, channels = np.array(sorted(channel_at.items())).T
+        layer, kind = side[0].module, kind_of(side[0].module)
+        for axis in _axes(side, keys):
+            length, at, of = axis.tensor.shape[axis.dim], positions, channels
+            if kind and kind.recurrent and side[1]:  # each gate and direction has every unit
+                starts = np.arange(0, length, layer.hidden_size)[:, None]
+                at, of = (starts + at % layer.hidden_size).ravel(), np.tile(of, len(starts))
+            # A grouped convolution stores only one group's inputs.
+            at, first = np.unique(at % length, return_index=True)
+            members.append(Member(keys[id(axis.tensor)], axis.dim, at, of[first], axis.produces))
+        if kind and (side[1] or not kind.recurrent):
+            parts = math.lcm(parts, kind.parts(layer))
+    group = Group(name, size, tuple(members)).split(parts if size % parts == 0 else 1)
+    splits = [n for n in _SPLITS_TO_TRY if group.width % n == 0 and group.width // n > group.least]
+    return [group, *(group.split(group.parts * count) for count in splits)]
 
 
-def _parts(module: Any) -> int:
-    if isinstance(module, nn.GroupNorm):
-        return module.num_groups
-    if isinstance(module, nn.modules.conv._ConvNd) and not is_depthwise(module):
-        return module.groups
-    return 1
+def _heads(name: str, attention: nn.Module, sides: list[Side], keys: dict[int, str]) -> list[Group]:
+    """Query heads that share a key and a value go together."""
+    axes = [(axis, side[1]) for side in sides for axis in _axes(side, keys)]
+    lengths = [axis.tensor.shape[axis.dim] for axis, _ in axes]
+    width = max(n for n, (_, outward) in zip(lengths, axes, strict=True) if not outward)
+    if not (heads := head_count(attention, width)):
+        raise Unsupported("it is an attention whose number of heads we cannot tell")
+    size = width // heads
+    # What is narrower than a head, such as a norm of the queries, serves them all.
+    spans = [axis for (axis, _), n in zip(axes, lengths, strict=True) if n > size or heads == 1]
+    count = math.gcd(heads, *(axis.tensor.shape[axis.dim] // size for axis in spans))
+    # One projection for query, key and value has them one after the other, or head by head.
+    forms = [
+        tuple(_by_head(axis, count, width if stacked else None, keys) for axis in spans)
+        for stacked in (True, False)
+    ]
+    return [Group(name, width, members, width // count, heads=True) for members in forms]
 
 
-def _members(graph: Any, item: Any, keys: dict[int, str]) -> Iterator[Member]:
-    node = item.dep.target
+def _heads_of_torch(name: str, layer: Any, keys: dict[int, str]) -> Group:
+    axes = [Axis(layer.in_proj_weight, 0, True), Axis(layer.out_proj.weight, 1)]
+    axes += [] if layer.in_proj_bias is None else [Axis(layer.in_proj_bias, 0)]
+    members = tuple(_by_head(axis, layer.num_heads, layer.embed_dim, keys) for axis in axes)
+    return Group(name, layer.embed_dim, members, layer.head_dim, heads=True)
+
+
+def _by_head(axis: Axis, count: int, period: int | None, keys: dict[int, str]) -> Member:
+    positions = np.arange(axis.tensor.shape[axis.dim])
+    period = min(period or len(positions), len(positions))
+    heads = positions % period * count // period
+    return Member(keys[id(axis.tensor)], axis.dim, positions, heads, axis.produces)
+
+
+def _axes(side: Side, keys: dict[int, str]) -> Iterator[Axis]:
+    node, outward = side
+    layer, kind = node.module, kind_of(node.module)
     if node.type == tp.ops.OPTYPE.OUTPUT:
-        raise _Unsupported("it is an output of the model")
-    if isinstance(node.module, _Input):
-        raise _Unsupported("it has the width of an input of the model")
-    if not hasattr(node.module, "state_dict") and not isinstance(node.module, Tensor):
-        return
-    outward = graph.is_out_channel_pruning_fn(item.dep.handler)
-    for tensor, dim, produces in _sliced_tensors(node, outward):
-        if id(tensor) not in keys or None in item.root_idxs:
-            raise _Unsupported(f"it reaches {node.name}, whose weights are computed, not stored")
-        positions, channels = np.array(item.idxs), np.array(item.root_idxs)
-        if isinstance(node.module, nn.LSTM) and dim == 0:
-            gates = np.arange(4)[:, None] * node.module.hidden_size
-            positions, channels = (gates + positions).ravel(), np.tile(channels, 4)
-        # A grouped convolution stores only one group's inputs.
-        positions, first = np.unique(positions % tensor.shape[dim], return_index=True)
-        yield Member(keys[id(tensor)], dim, positions, channels[first], produces)
-
-
-def _sliced_tensors(node: Any, outward: bool) -> list[tuple[Tensor, int, bool]]:
-    """Each (tensor, dimension, holds the filters) that one side of a layer spans."""
-    layer = node.module
-    if isinstance(layer, Tensor):
-        return [(layer, node.pruning_dim, False)]
-    if isinstance(layer, _NORMS):
-        own = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
-        return [(tensor, 0, False) for tensor in own if tensor.numel() > 1]
-    if isinstance(layer, nn.LSTM):
-        if layer.num_layers > 1 or layer.bidirectional or layer.proj_size:
-            raise _Unsupported("it reaches a stacked, bidirectional or projected LSTM")
-        from_input, from_hidden, *biases = layer.parameters()
-        if not outward:
-            return [(from_input, 1, False)]
-        gated = [(t, 0, t.dim() > 1) for t in (from_input, from_hidden, *biases)]
-        return [*gated, (from_hidden, 1, False)]
-    if isinstance(layer, nn.modules.conv._ConvNd):
-        outward |= is_depthwise(layer)
-        out_dim = int(layer.transposed and not is_depthwise(layer))
-    elif isinstance(layer, nn.Linear) or is_transposed_linear(layer):
-        out_dim = int(is_transposed_linear(layer))
-    elif isinstance(layer, nn.Module) and any(True for _ in layer.parameters()):
-        raise _Unsupported(f"it shares its width with a {type(layer).__name__}")
-    else:
-        return []
-    if not outward:
-        return [(layer.weight, 1 - out_dim, False)]
-    bias = [] if layer.bias is None else [(layer.bias, 0, False)]
-    return [(layer.weight, out_dim, True), *bias]
+        raise Unsupported("it is an output of the model")
+    if isinstance(layer, Input):
+        raise Unsupported("it has the width of an input of the model")
+    axes = [Axis(layer, node.pruning_dim)] if isinstance(layer, Tensor) else []
+    if kind is not None:
+        axes = kind.outputs(layer) if outward else kind.inputs(layer)
+        if not axes and kind.widths(layer):
+            raise Unsupported(f"it shares its width with a {type(layer).__name__}")
+    for axis in axes:
+        if id(axis.tensor) not in keys:
+            raise Unsupported(f"it reaches {node.name}, whose weights are computed, not stored")
+        yield axis

@@ -6,6 +6,7 @@ what the whole model computes with those channels zeroed, so that is what we tes
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fedahp_plugins.codec import heap
-from fedahp_plugins.codec.layout import Layout, Selection
-from fedahp_plugins.structure.copies import copy_model
-from fedahp_plugins.structure.inputs import brief, run
+from fedahp_plugins.codec.layout import Layout, Selection, Slot
+from fedahp_plugins.structure.copies import copy_model, make_eager
+from fedahp_plugins.structure.inputs import brief, run, tensors_in
+from fedahp_plugins.structure.layers import kind_of
+from fedahp_plugins.structure.local import follow_prune
 from fedahp_plugins.structure.modules import layout_of
-from fedahp_plugins.structure.resize import is_transposed_linear, load_one_by_one
+from fedahp_plugins.structure.resize import load_one_by_one
 
 _TOLERANCE = 1e-3
+_STATE = ("buffer", "exact")
+_OUT_PROJ = nn.modules.linear.NonDynamicallyQuantizableLinear
 
 
 class Probe:
@@ -31,16 +36,24 @@ class Probe:
         # Half precision would hide small mistakes. A model in double may cast its inputs to that.
         double = any(slot.dtype == torch.float64 for slot in whole.with_role("trained"))
         dtype = torch.float64 if double else torch.float32
-        self.model = copy_model(model).to("cpu", dtype).eval()
-        load_one_by_one(self.model, whole, lambda _: torch.zeros(()))
+        self.model = make_eager(copy_model(model)).cpu().eval()
+        self.model._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
+        follow_prune(self.model, {})
+        now = model.state_dict()
+        load_one_by_one(
+            self.model,
+            whole,
+            lambda n: now[n] if now[n].shape == whole[n].shape else torch.ones(()),
+        )
         self.inputs = tree_map_only(Tensor, lambda x: _varied(x, dtype, noise), inputs)
-        self._layout = layout_of(self.model)
+        #: The local tensors are in it too.
+        self.layout = layout_of(self.model)
         self._paddable = paddable
-        self._weights = self._layout.gather(self.model.state_dict())
-        for slot in whole.values():
-            self._weights[slot.name] = _stand_in(model, slot.name, slot.full_shape, noise)
-        self._load(self._layout, self._layout)
-        self._shapes = self._output_shapes(training=False)
+        state = self.model.state_dict()
+        self._weights = {n: _stand_in(s, state[n], noise) for n, s in self.layout.items()}
+        del state
+        self._load(self.layout, self.layout)
+        self._output_shapes(training=False)
         try:
             self._training_shapes = self._output_shapes(training=True)
         except Exception:  # a detector wants targets in train mode: there is nothing to compare
@@ -48,17 +61,18 @@ class Probe:
 
     def objection(self, selection: Selection) -> str | None:
         """Why the model cannot be cut down to `selection`, or None if it can."""
-        heap.trim(self._layout, cycles=True)  # a tracer's graph would keep replaced weights alive
-        cut = self._layout.select(selection)
+        heap.trim(self.layout, cycles=True)  # a tracer's graph would keep replaced weights alive
+        cut = self.layout.select(selection)
         try:
             self._load(cut, cut)
-            if self._output_shapes(training=False) != self._shapes or (
-                self._training_shapes and self._output_shapes(True) != self._training_shapes
-            ):
+            shapes, small = self._fingerprints()
+            trains = not self._training_shapes or self._output_shapes(True) == self._training_shapes
+            self._load(cut, self.layout)
+            # Not the whole model's shapes: how much a detector finds depends on its weights.
+            padded_shapes, padded = self._fingerprints()
+            if shapes != padded_shapes or not trains:
                 return "removing channels changes the shape of the model's output"
-            small = self._fingerprints()
-            self._load(cut, self._layout)
-            if not _agree(small, self._fingerprints()):
+            if not _agree(small, padded):
                 if self._paddable:
                     return "padded with zeros, it would compute something else"
                 return "its channels are mixed or reordered in a way that a cut would change"
@@ -72,7 +86,7 @@ class Probe:
         """The weights that `cut` leaves, padded with zeros to `shape`."""
 
         def weight(name: str) -> Tensor:
-            left = self._layout[name].move(self._weights[name], cut[name])
+            left = self.layout[name].move(self._weights[name], cut[name])
             return cut[name].move(left, shape[name])
 
         load_one_by_one(self.model, shape, weight)
@@ -90,16 +104,20 @@ class Probe:
             self.model.eval()
 
     @torch.no_grad()
-    def _fingerprints(self) -> list[Tensor]:
-        """The outputs, and each layer's summed over channels: a deep net can drown a fault."""
+    def _fingerprints(self) -> tuple[list[torch.Size], list[Tensor]]:
+        """The outputs' shapes; their values, and each layer's: a deep net can drown a fault."""
         seen: list[Tensor] = []
+
+        def add_mass(dim: int, _: nn.Module, __: Any, output: Any) -> None:
+            seen.extend(tensor.abs().sum(dim) for tensor in tensors_in(output)[:1])
+
         hooks = []
         for module in self.model.modules():
-            if isinstance(module, nn.modules.conv._ConvNd):
-                hooks.append(module.register_forward_hook(lambda *io: seen.append(_mass(io, 1))))
-            elif isinstance(module, nn.Linear) or is_transposed_linear(module):
-                hooks.append(module.register_forward_hook(lambda *io: seen.append(_mass(io, -1))))
-            elif isinstance(module, nn.GroupNorm | nn.LayerNorm) and not self._paddable:
+            kind = kind_of(module)
+            # torch's attention calls its output projection only once it has lost heads.
+            if kind and kind.channel_dim is not None and not isinstance(module, _OUT_PROJ):
+                hooks.append(module.register_forward_hook(partial(add_mass, kind.channel_dim)))
+            elif kind and kind.pools_channels and not self._paddable:
                 # Their statistics rightly change with the width, so look past them.
                 hooks.append(module.register_forward_hook(lambda _, given, __: given[0].tanh()))
         try:
@@ -108,7 +126,8 @@ class Probe:
         finally:
             for hook in hooks:
                 hook.remove()
-        return seen + [output for output in outputs if output.is_floating_point()]
+        values = [x for x in outputs if x.is_floating_point() or x.is_complex()]
+        return [output.shape for output in outputs], seen + values
 
     @torch.enable_grad()
     def _padding_learns(self, cut: Layout) -> bool:
@@ -117,28 +136,22 @@ class Probe:
             weight.requires_grad_()
         with torch.random.fork_rng(devices=[]):
             outputs = [out for out in run(self.model, self.inputs) if out.requires_grad]
-        loss = torch.stack([out.sin().sum() for out in outputs]).sum()
+        loss = torch.stack([out.sin().sum().real for out in outputs]).sum()
         gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         return any(
-            gradient.count_nonzero() > self._layout[name].move(gradient, cut[name]).count_nonzero()
+            gradient.count_nonzero() > self.layout[name].move(gradient, cut[name]).count_nonzero()
             for name, gradient in zip(weights, gradients, strict=True)
         )
 
 
-def _stand_in(
-    model: nn.Module, name: str, shape: tuple[int, ...], noise: torch.Generator
-) -> Tensor:
+def _stand_in(slot: Slot, tensor: Tensor, noise: torch.Generator) -> Tensor:
     """Random weights that keep activations near 1; buffers, which may be masks, stay."""
-    owner, _, leaf = name.rpartition(".")
-    tensor: Tensor = getattr(model.get_submodule(owner), leaf).detach().cpu()
-    learned = leaf in dict(model.get_submodule(owner).named_parameters(recurse=False))
-    if not tensor.is_floating_point():
-        return tensor
-    if not learned and tuple(tensor.shape) == shape and not leaf.startswith("running_"):
-        return tensor.float()
-    random = torch.empty(shape)
+    leaf = slot.name.rpartition(".")[2]
+    if not tensor.is_floating_point() or (slot.role in _STATE and not leaf.startswith("running_")):
+        return tensor.clone()
+    random = torch.empty(slot.shape, dtype=torch.float32)
     if random.squeeze().dim() > 1:
-        return random.normal_(0, (len(random) / random.numel()) ** 0.5, generator=noise)
+        return random.normal_(0, (len(random) / (random.numel() or 1)) ** 0.5, generator=noise)
     if "bias" in leaf or "mean" in leaf:
         return random.normal_(0.1, 0.2, generator=noise)
     return random.uniform_(0.5, 1.0, generator=noise)
@@ -149,11 +162,6 @@ def _varied(example: Tensor, dtype: torch.dtype, noise: torch.Generator) -> Tens
     if not example.is_floating_point():
         return example
     return (example if example.any() else torch.rand(example.shape, generator=noise)).to(dtype)
-
-
-def _mass(hook_arguments: tuple[Any, ...], channel_dim: int) -> Tensor:
-    output: Tensor = hook_arguments[2]
-    return output.abs().sum(channel_dim)
 
 
 def _agree(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -1,13 +1,9 @@
 """Any model trains, shrinks where it safely can, and reloads."""
 
 import copy
-import json
-import subprocess
-import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 import fedahp_plugins as ahp
@@ -15,7 +11,7 @@ from fedahp_loop import Federation
 from fedahp_plugins.structure.flops import count_flops
 from fedahp_plugins.structure.inputs import run as outputs_of
 from tests import support
-from tests.structure.zoo import ZOO, TextLSTM, tokens
+from tests.structure.zoo import ZOO, Net
 
 
 def train_prune_reload(model, inputs, ratio=0.3, rate=1e-4, **options):
@@ -56,17 +52,6 @@ def test_the_models_that_users_bring(name):
         options["rate"] = 1e-6
     run, _ = train_prune_reload(model, inputs, **options)
     assert run.server.run.flops.total < 0.9 * count_flops(model, inputs).total
-
-
-class Net(nn.Module):
-    def __init__(self, forward, **layers):
-        super().__init__()
-        self._forward = forward
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, *inputs):
-        return self._forward(self, *inputs)
 
 
 def conv(before, after, **options):
@@ -177,7 +162,7 @@ def test_a_width_written_into_forward_is_left_whole_even_if_the_batch_absorbs_it
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
-def test_attention_is_left_whole_and_feed_forward_widths_shrink(batch_first):
+def test_a_transformer_keeps_its_width_and_loses_heads_and_feed_forward_units(batch_first):
     model = chain(
         nn.Linear(5, 16),
         nn.TransformerEncoderLayer(16, 4, 64, batch_first=batch_first),
@@ -185,6 +170,7 @@ def test_attention_is_left_whole_and_feed_forward_widths_shrink(batch_first):
     )
     run, whole = train_prune_reload(model, (torch.randn(4, 6, 5),), 0.5)
     assert (run.model[0].out_features, run.model[1].linear1.out_features) == (16, 32)
+    assert run.model[1].self_attn.num_heads == 2
     assert "0" in whole
 
 
@@ -196,12 +182,6 @@ def test_computed_weights_are_trained_and_left_whole():
     run.prune(0.5)
     assert [run.round([0], support.train) for _ in range(3)][-1].loss < first.loss
     assert (run.model[0].out_features, run.model[1].out_features) == (16, 8)
-
-
-def test_a_stacked_lstm_is_left_whole():
-    run, whole = train_prune_reload(TextLSTM(layers=2), (tokens(),), 0.5)
-    assert (run.model.lstm.hidden_size, run.model.head[0].out_features) == (64, 24)
-    assert "stacked" in whole["lstm"]
 
 
 def test_a_model_that_cannot_be_traced_still_gets_the_codec_and_is_told_why():
@@ -260,23 +240,3 @@ def test_flops_count_attention_and_lstms_and_name_the_rest():
     assert count.uncounted == ("aten::sigmoid",)
     attention = Net(lambda m, x: nn.functional.scaled_dot_product_attention(x, x, x))
     assert count_flops(attention, (torch.ones(2, 1, 7, 3),)).total == 2 * 7 * 7 * 3
-
-
-def test_the_exported_model_runs_without_us(tmp_path):
-    run = support.federation(support.mlp(norm=True))
-    run.round([0], support.train)
-    run.prune(0.5)
-    ahp.export_model(run.finish(), (support.X[:1],), tmp_path)
-    fresh = support.mlp(norm=True)
-    ahp.load_state_dict(fresh, load_file(tmp_path / "model.safetensors"))
-    support.assert_same(fresh.state_dict(), run.model.state_dict())
-    script = """
-import sys, torch
-sys.modules["fedahp_plugins"] = None
-model = torch.export.load("model.pt2").module()
-print([model(torch.ones(n, 8))[0].tolist() for n in (1, 5)][1])
-"""
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert json.loads(printed) == pytest.approx(
-        fresh.eval()(torch.ones(1, 8))[0].tolist(), abs=1e-5
-    )

@@ -2,8 +2,28 @@
 
 import torch
 from torch import nn
-from torchvision import models
+from torchvision import models, ops
+from torchvision.models import detection
 from torchvision.models.convnext import CNBlockConfig
+
+
+class Net(nn.Module):
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self._forward = forward
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, *inputs):
+        return self._forward(self, *inputs)
+
+
+class Tagged(nn.Identity):
+    def get_extra_state(self):
+        return {"tag": 7}
+
+    def set_extra_state(self, state):
+        assert state == {"tag": 7}
 
 
 def images(side=32):
@@ -92,6 +112,21 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config), {"input_ids": tokens()}
 
 
+def detector():
+    backbone = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 16, 3, 2))
+    backbone.out_channels = 16
+    model = detection.FasterRCNN(
+        backbone,
+        min_size=40,
+        max_size=40,
+        rpn_anchor_generator=detection.rpn.AnchorGenerator(((12, 20),), ((1.0,),)),
+        box_roi_pool=ops.MultiScaleRoIAlign(["0"], 3, 1),
+        box_head=detection.faster_rcnn.TwoMLPHead(16 * 9, 24),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(24, 3),
+    )
+    return model, (list(torch.rand(2, 3, 40, 40)),)
+
+
 def with_lora(build, **options):
     import peft
 
@@ -115,6 +150,7 @@ ZOO = {
     "vit": lambda: (models.VisionTransformer(32, 8, 2, 4, 64, 256, num_classes=10), images()),
     "unet": lambda: (UNet(), images()),
     "lstm": lambda: (TextLSTM(), (tokens(),)),
+    "lstm_stacked": lambda: (TextLSTM(layers=2), (tokens(),)),
     "tabular": tabular,
     "bert": bert,
     "gpt2": gpt2,

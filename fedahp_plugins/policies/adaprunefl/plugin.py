@@ -11,7 +11,7 @@ import numpy as np
 from fedahp_plugins import Broadcast, Run, hookimpl
 from fedahp_plugins.policies.adaprunefl.solver import Floats, Shares
 from fedahp_plugins.policies.adaprunefl.timing import MEMORY, Reply, Speed, fit_speed, host_delay
-from fedahp_plugins.structure.channels import MIN_WIDTH, Kept
+from fedahp_plugins.structure.channels import Kept
 from fedahp_plugins.values import State
 
 #: A sub-model must save this share of a client's time, and this many seconds: less is jitter.
@@ -176,7 +176,7 @@ def _sub_model(run: Run, ratios: list[float] | None) -> Kept:
     kept = {}
     for (name, alive), ratio in zip(run.kept.items(), ratios, strict=True) if ratios else ():
         share = max(round(ratio * _WIDTH_STEPS) / _WIDTH_STEPS, run.config.min_keep)
-        width = max(math.ceil(share * len(alive)), MIN_WIDTH)
+        width = max(math.ceil(share * len(alive)), run.channels.groups[name].least)
         if width < len(alive):
             kept[name] = alive[:width]
     return kept
