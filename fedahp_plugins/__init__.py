@@ -20,13 +20,21 @@ _HOMES = {
     "structure.export": ["export_model"],
     "client.gradients": ["GradientMeter"],
     "hooks": ["hookimpl"],
-    "report": ["Event", "RoundReport"],
+    "report": ["Event", "RoundReport", "Totals"],
     "server.run": ["Run"],
     "server.server": ["Server"],
     "structure.copies": ["copy_model"],
     "codec.layout": ["Layout"],
     "structure.resize": ["load_state_dict", "unpadding"],
-    "values": ["Aggregation", "Broadcast", "ClientId", "Download", "Receipt", "Update"],
+    "values": [
+        "Aggregation",
+        "Broadcast",
+        "ClientId",
+        "Download",
+        "Publication",
+        "Receipt",
+        "Update",
+    ],
     "protocol.messages": ["sender"],
     "codec.tensors": ["Quantised", "round_step"],
 }
@@ -49,6 +57,7 @@ if TYPE_CHECKING:
     from fedahp_plugins.protocol.messages import sender as sender
     from fedahp_plugins.report import Event as Event
     from fedahp_plugins.report import RoundReport as RoundReport
+    from fedahp_plugins.report import Totals as Totals
     from fedahp_plugins.server.run import Run as Run
     from fedahp_plugins.server.server import Server as Server
     from fedahp_plugins.structure.copies import copy_model as copy_model
@@ -59,6 +68,7 @@ if TYPE_CHECKING:
     from fedahp_plugins.values import Broadcast as Broadcast
     from fedahp_plugins.values import ClientId as ClientId
     from fedahp_plugins.values import Download as Download
+    from fedahp_plugins.values import Publication as Publication
     from fedahp_plugins.values import Receipt as Receipt
     from fedahp_plugins.values import Update as Update
 else:

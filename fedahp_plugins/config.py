@@ -10,6 +10,7 @@ from pydantic import Field
 
 from fedahp_plugins.errors import ConfigError
 from fedahp_plugins.methods import METHODS
+from fedahp_plugins.metrics import goal_of
 from fedahp_plugins.options import Options, as_word, nearest
 
 
@@ -86,7 +87,7 @@ class Config(Options):
                 f"rho_min ({self.rho_min}) is above rho_max ({self.rho_max}), so no upload ratio "
                 "lies between them. Lower rho_min, or raise rho_max."
             )
-        if self.metric not in (None, "accuracy", "loss") and self.metric_goal is None:
+        if self.metric and not (self.metric_goal or goal_of(self.metric)):
             raise ConfigError(
                 f"We cannot tell whether a higher '{self.metric}' is better. "
                 "Set metric_goal to 'max' or 'min'."

@@ -7,6 +7,8 @@ lists only the arguments that it uses. Plugins run in order: the method's own, t
 `state` is a dict that belongs to the plugin, on the server or on one client. It is saved with
 them, so it may hold numbers, text, bytes, tensors, and lists and dicts of those. Replace a tensor
 that is in it, and never edit one in place: that is how a failed round can be undone.
+A client's `companions` are as `run.companions`: named sets of per-weight tensors, which follow
+prunes.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ import pluggy
 if TYPE_CHECKING:
     from fedahp_plugins.codec.layout import Layout, Tensors
     from fedahp_plugins.server.run import Run
-    from fedahp_plugins.values import Aggregation, Broadcast, Download, State, Update
+    from fedahp_plugins.values import Aggregation, Broadcast, Download, Publication, State, Update
 
 PROJECT = "fedahp"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -39,12 +41,16 @@ def on_broadcast(run: Run, broadcast: Broadcast, state: State) -> None:
 
 
 @hookspec
-def on_client_receive(download: Download, settings: Any, state: State) -> None:
+def on_client_receive(
+    download: Download, settings: Any, state: State, companions: dict[str, Tensors]
+) -> None:
     """Client: decide what it trains from."""
 
 
 @hookspec
-def on_client_update(update: Update, received: Tensors, settings: Any, state: State) -> None:
+def on_client_update(
+    update: Update, received: Tensors, settings: Any, state: State, companions: dict[str, Tensors]
+) -> None:
     """Client: decide what is sent back, and how precisely."""
 
 
@@ -59,7 +65,16 @@ def on_select(layout: Layout, received: Tensors, note: Any, state: State) -> Ten
 
 @hookspec
 def on_aggregate(run: Run, aggregation: Aggregation, state: State) -> None:
-    """Server: turn the uploads into the next weights. It is skipped if none arrived."""
+    """Server: turn the uploads into the next weights. It is skipped if none arrived.
+
+    The plugin's attribute `needs` says what must be accurate for it: each of the "updates", their
+    "mean", or "nothing". Without it, the first round shows which.
+    """
+
+
+@hookspec
+def on_publish(run: Run, aggregation: Aggregation, state: State) -> Publication | None:
+    """Server: quantise the next weights for the clients. The last plugin to answer decides."""
 
 
 @hookspec

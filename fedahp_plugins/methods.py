@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 #: Plugin name to module and class. Names travel in every message, so they are short.
 BUILT_IN = {
     "counter": "counter:CounterAggregation",
-    "codec": "precision:Precision",
+    "codec": "precision.plugin:Precision",
     "prefix": "prefix:PrefixUpload",
     "paper-prefix": "prefix:PaperPrefixUpload",
     "trend-pruning": "trend_pruning:TrendPruning",

@@ -100,10 +100,13 @@ class Plugins:
                 )
             self.add(load_built_in(name), name)
 
-    def call(self, hook: str, **arguments: Any) -> None:
-        """Call every plugin, in order."""
-        for impl in self._ordered(hook, self.names):
-            self._invoke(hook, impl, arguments)
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """Call every plugin, in order. Gives the last answer that is not None."""
+        answers = [self._invoke(hook, impl, arguments) for impl in self._ordered(hook, self.names)]
+        return next((answer for answer in reversed(answers) if answer is not None), None)
+
+    def having(self, hook: str) -> list[Any]:
+        return [impl.plugin for impl in self._ordered(hook, self.names)]
 
     def call_named(self, hook: str, settings: Mapping[str, Any], **arguments: Any) -> None:
         """Call the plugins that have settings, in the order of those."""
@@ -125,7 +128,8 @@ class Plugins:
                 impl.plugin_name
                 for hook in ("on_client_receive", "on_client_update")
                 for impl in self._ordered(hook, self.names)
-                if "state" in impl.argnames and getattr(impl.plugin, "personal_state", True)
+                if {"state", "companions"} & {*impl.argnames}
+                and getattr(impl.plugin, "personal_state", True)
             }
         )
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedahp_plugins.errors import UsageError
+from fedahp_plugins.metrics import best_known, goal_of
 
 if TYPE_CHECKING:
     from fedahp_plugins.config import Config
@@ -34,10 +35,10 @@ def _is_number(value: Any) -> bool:
 
 def score_of(metrics: Mapping[str, float], config: Config) -> float | None:
     """The metric that counts, negated if lower is better; None if it is absent or not finite."""
-    name = config.metric or ("accuracy" if "accuracy" in metrics else "loss")
+    name = config.metric or best_known(metrics) or ""
     if not math.isfinite(metrics.get(name, math.nan)):
         return None
-    goal = config.metric_goal or ("min" if name == "loss" else "max")
+    goal = config.metric_goal or goal_of(name)
     return metrics[name] if goal == "max" else -metrics[name]
 
 
@@ -50,17 +51,27 @@ def plausible_range(values: Sequence[float], spread: float) -> tuple[float, floa
     return max(min(values), middle - reach), min(max(values), middle + reach)
 
 
-def pooled(scores: Sequence[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """Each metric's mean over (example count, metrics) pairs, with absurd values held back."""
+def pooled(
+    scores: Sequence[tuple[float, Mapping[str, float]]], robust: bool = False
+) -> dict[str, float]:
+    """Each metric's weighted mean over (example count, metrics) pairs.
+
+    A `robust` one holds absurd values back, and is for steering alone.
+    """
     means = {}
     for name in sorted({name for _, metrics in scores for name in metrics}):
-        given = [(n, m[name]) for n, m in scores if math.isfinite(m.get(name, math.nan))]
+        given = [(n, metrics[name]) for n, metrics in scores if name in metrics]
+        if robust:
+            given = _held_back([(n, value) for n, value in given if math.isfinite(value)])
         if given:
-            counts, values = zip(*given, strict=True)
-            low, high = plausible_range(values, spread=10)
-            # Honest clients often tie, which leaves no spread: allow a few times the median too.
-            slack = 2 * abs(float(np.median(values)))
-            means[name] = float(
-                np.average(np.clip(values, low - slack, high + slack), None, counts)
-            )
+            means[name] = sum(n * value for n, value in given) / sum(n for n, _ in given)
     return means
+
+
+def _held_back(given: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if not (values := [value for _, value in given]):
+        return []
+    low, high = plausible_range(values, spread=10)
+    # Honest clients often tie, which leaves no spread: allow a few times the median too.
+    slack = 2 * abs(float(np.median(values)))
+    return [(n, min(max(value, low - slack), high + slack)) for n, value in given]

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedahp_plugins.codec.layout import Layout, Tensors
-
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedahp_plugins.codec.layout import Layout, Tensors
+    from fedahp_plugins.codec.subspace import Move, Subspace
     from fedahp_plugins.codec.tensors import Quantised
     from fedahp_plugins.structure.channels import Kept
 
@@ -32,6 +34,12 @@ class Broadcast:
     kept: Kept = field(default_factory=dict)
     #: If False, trained weights are left out, and a plugin's client side must supply them.
     send_weights: bool = True
+    #: Whether the client is to measure its gradient norm, and send it.
+    wants_grad_norm: bool = False
+    #: Named sets of per-weight tensors to send through the codec, in the server's layout.
+    tensors: dict[str, Tensors] = field(default_factory=dict)
+    #: The error to allow in those, by weight name, as in `Update.noise`.
+    noise: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,6 +53,8 @@ class Download:
     weights: Tensors
     #: Tensors to train from in place of the server's.
     train_from: Tensors = field(default_factory=dict)
+    #: `Broadcast.tensors`, in this client's layout.
+    tensors: dict[str, Tensors] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,13 +64,14 @@ class Update:
     client_id: ClientId | None
     round: int
     layout: Layout
-    num_examples: int
+    num_examples: float
     loss: float | None
-    grad_norm: float
+    #: None unless a plugin set `Broadcast.wants_grad_norm`.
+    grad_norm: float | None
     #: Training time, as the client reports it.
     seconds: float
     metrics: dict[str, float]
-    #: Trained minus received, for each trainable tensor. Each is made when it is first read.
+    #: Trained minus received, for each trainable tensor and each frozen one that changed.
     deltas: Tensors = field(default_factory=dict)
     #: The new value of each buffer.
     buffers: Tensors = field(default_factory=dict)
@@ -70,10 +81,16 @@ class Update:
     masks: Tensors = field(default_factory=dict)
     #: Client side: deltas to compress, each with the error to allow, as a multiple of its energy.
     noise: dict[str, float] = field(default_factory=dict)
+    #: Client side: those of them to project on this round's subspace, each with its dimension.
+    widths: dict[str, int] = field(default_factory=dict)
     #: Client side: deltas that a plugin has quantised itself. They replace those in `deltas`.
     quantised: dict[str, Quantised] = field(default_factory=dict)
     #: Client side: the same for this run's seed, round and client on every host.
     seed: int = 0
+    #: Named sets of per-weight tensors that travel through the codec, as precisely as the deltas.
+    tensors: dict[str, Tensors] = field(default_factory=dict)
+    #: Server side: the subspace and coordinates of a delta, or None if it did not come as such.
+    projection: Callable[[str], tuple[Subspace, Tensor] | None] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -81,9 +98,10 @@ class Receipt:
     """Server side: what is known of an accepted upload without decoding it."""
 
     client_id: ClientId
-    num_examples: int
+    num_examples: float
     loss: float | None
-    grad_norm: float
+    #: None unless a plugin set `Broadcast.wants_grad_norm`.
+    grad_norm: float | None
     metrics: dict[str, float]
     notes: dict[str, Any]
     train_seconds: float
@@ -99,6 +117,7 @@ class Receipt:
 class Aggregation:
     """Server side: the round's uploads, and the model that they are becoming."""
 
+    layout: Layout
     receipts: list[Receipt]
     #: Decodes the uploads one at a time, in the order of `receipts`, which is that of their ids.
     updates: Callable[[], Iterator[Update]]
@@ -106,7 +125,36 @@ class Aggregation:
     previous: Tensors
     #: The next exact weights. Replace entries; never edit a tensor in place.
     weights: Tensors
-    #: With the codec: each tensor's download step, as a multiple of its RMS change so far.
-    grid_steps: dict[str, float] = field(default_factory=dict)
-    #: With the codec: clients get a tensor plus this share of the round's change to it again.
-    leads: dict[str, float] = field(default_factory=dict)
+    #: The weighted mean of each set in `Update.tensors`.
+    tensors: dict[str, Tensors] = field(default_factory=dict)
+    #: For each delta, its squared norm in each upload that had it, by the upload's position.
+    energies: dict[str, dict[int, float]] = field(default_factory=dict)
+    #: The mean update's coordinates, for the deltas that all uploads had in one subspace.
+    projections: dict[str, tuple[Subspace, Tensor]] = field(default_factory=dict)
+    #: The weighted mean, whatever later plugins make of `weights`.
+    mean: Tensors = field(default_factory=dict)
+    #: How often `updates` has been called.
+    passes: int = 0
+
+    def models(self) -> Iterator[tuple[Receipt, Tensors]]:
+        """Each client's whole model. What it did not send or train is as in `previous`."""
+        for receipt, update in zip(self.receipts, self.updates(), strict=True):
+            model = dict(self.previous)
+            for name, delta in update.deltas.items():
+                model[name] = model[name] + update.layout[name].move(delta, self.layout[name])
+            for name, value in update.buffers.items():
+                model[name] = update.layout[name].move(value, self.layout[name], model[name])
+            yield receipt, model
+
+
+@dataclass(frozen=True)
+class Publication:
+    """Server side: how clients get the next weights. A tensor in neither part travels as it is."""
+
+    #: The tensor's whole offset from `run.quantised.under_grid(name)`.
+    grid: dict[str, Quantised] = field(default_factory=dict)
+    #: This round's change in a subspace. The exact weights then become the published ones.
+    moves: dict[str, Move] = field(default_factory=dict)
+    #: For the report.
+    noise: float | None = None
+    noise_cost: float | None = None

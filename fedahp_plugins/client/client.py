@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import time
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -13,17 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedahp_plugins.client.changes import changes
+from fedahp_plugins.client.holding import entries_of, own_start, read_download, read_plugin_tensors
 from fedahp_plugins.codec import heap
-from fedahp_plugins.codec.editions import Edition, read_edition, write_edition
+from fedahp_plugins.codec.arrays import Arrays, Form, as_tensors
+from fedahp_plugins.codec.difference import Known, LacksStart, read_model, write_model
 from fedahp_plugins.codec.layout import Layout, Tensors, require_keys
-from fedahp_plugins.codec.lazy import Lazy, peek, view
+from fedahp_plugins.codec.lazy import peek, view
+from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.codec.packing import to_bits
+from fedahp_plugins.codec.start import checksum
 from fedahp_plugins.errors import MessageError, PluginError, UsageError
 from fedahp_plugins.plugins import Plugins, copy_containers
 from fedahp_plugins.protocol import layouts
 from fedahp_plugins.protocol.frame import Kind, reading, seal, unseal
 from fedahp_plugins.protocol.messages import (
-    ORIGINS_ONLY,
+    ANY_VERSION,
     RUN_BYTES,
     DownloadHeader,
     PreviewHeader,
@@ -32,11 +37,9 @@ from fedahp_plugins.protocol.messages import (
     UploadHeader,
 )
 from fedahp_plugins.protocol.migration import old_model
-from fedahp_plugins.protocol.updates import write_update
+from fedahp_plugins.protocol.updates import write_tensors, write_update
 from fedahp_plugins.scoring import as_metrics
 from fedahp_plugins.values import ClientId, Download, Purpose, Update
-
-_TRIMS_PER_PASS = 6
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class _Held:
     """The last download. `arrival` is None once it has been answered."""
 
     header: DownloadHeader
-    edition: Edition
+    model: QuantisedModel
     arrival: float | None
     remembered: bool
 
@@ -52,12 +55,20 @@ class _Held:
 class Client:
     """One participant. It takes its options from the downloads.
 
-    `plugins` are the objects or installed names of any plugins that are not built in.
+    `plugins` are the objects or installed names of any plugins that are not built in. `start` is
+    this client's own copy of the starting weights, which then need not travel.
     """
 
-    def __init__(self, client_id: ClientId | None = None, plugins: Iterable[object] = ()) -> None:
+    def __init__(
+        self,
+        client_id: ClientId | None = None,
+        plugins: Iterable[object] = (),
+        start: Arrays | None = None,
+    ) -> None:
         self.client_id = int(client_id) if isinstance(client_id, Integral) else client_id
         self._plugins = Plugins(plugins)
+        self._start = {} if start is None else as_tensors(_weights_of(start))
+        self._companions: dict[str, Tensors] = {}
         self._held: _Held | None = None
 
     @property
@@ -65,64 +76,89 @@ class Client:
         """The shapes of the last download. `layout.select({})` is the unpruned model's."""
         if self._held is None:
             raise UsageError("This client has no model yet. Call receive first.")
-        return self._held.edition.layout
+        return self._held.model.layout
 
     @property
     def has_state(self) -> bool:
         """Whether a plugin keeps something here, which no download could bring back."""
-        return any(self._plugins.states.values())
+        return any(self._plugins.states.values()) or bool(self._companions)
 
-    def receive(self, download: bytes) -> Tensors:
-        """The state dict to load, with `fedahp_plugins.load_state_dict`."""
+    @property
+    def wants_grad_norm(self) -> bool:
+        """Whether the method needs a gradient norm for the last download. If not, none is sent."""
+        return bool(self._held and self._held.header.wants_grad_norm)
+
+    def greeting(self) -> bytes:
+        """For `Server.greet`: a checksum of each of the starting weights."""
+        return seal(Kind.GREETING, [checksum(name, t) for name, t in self._start.items()])
+
+    def receive(self, download: bytes) -> Any:
+        """The state dict to load with `fedahp_plugins.load_state_dict`; or the server's arrays."""
         header, body = DownloadHeader.unseal(self._own_part(download))
         self._check_fit(header)
         self._plugins.require(header.settings)
-        with reading():
-            edition = self._decode(header, body, len(download))
+        held = self._held
+        if held and held.header.coded and self._is_repeat(header):
+            model = held.model
+        else:
+            model = read_download(
+                header, body, len(download), held.model if held else None, self._start
+            )
+        layout = model.layout
         purpose: Purpose = "evaluate" if header.evaluate else "train"
-        arrived = Download(header.round, purpose, edition.layout, edition.weights)
+        tensors = read_plugin_tensors(header, layout)
+        arrived = Download(header.round, purpose, layout, model.weights, tensors=tensors)
         with self._plugins.undone_on_error():
-            if self._held and self._held.header.run[:RUN_BYTES] != header.run[:RUN_BYTES]:
+            companions = {}
+            if held and held.header.run[:RUN_BYTES] != header.run[:RUN_BYTES]:
                 self._plugins.states = {}
-            self._plugins.call_named("on_client_receive", header.settings, download=arrived)
-            supplied = {n: arrived.weights[n] for n in arrived.weights.keys() - edition.weights}
-            edition.layout.check_shapes(supplied | arrived.train_from)
+            elif held:
+                companions = {n: self.layout.move(t, layout) for n, t in self._companions.items()}
+            self._plugins.call_named(
+                "on_client_receive", header.settings, download=arrived, companions=companions
+            )
+            supplied = {n: arrived.weights[n] for n in arrived.weights.keys() - model.base.keys()}
+            layout.check_shapes(supplied | arrived.train_from)
             start = view(arrived.weights)
             start.update(arrived.train_from)
-            require_keys(edition.layout, start)
-        edition = replace(edition, values=edition.values | supplied)
-        header = replace(header, names=None, selection=None)
-        self._held = _Held(header, edition, time.time(), remembered=self._held is not None)
-        heap.trim(self.layout)  # the old edition is free by now
+            require_keys(layout, start)
+        model = replace(model, base=model.base | supplied)
+        self._held = _Held(_bare(header), model, time.time(), remembered=held is not None)
+        self._companions = companions
+        # The user may train the tensors that they gave as the start, and ours stay as they are.
+        self._start |= own_start(model)
+        del held
+        heap.trim(layout)  # the old model is free by now
         # All are allocated before any is computed, so that no gaps form between them.
-        state = {s.name: torch.empty(s.shape, dtype=s.dtype) for s in self.layout.values()}
+        state = {slot.name: torch.empty(slot.shape, dtype=slot.dtype) for slot in layout.values()}
         for name, tensor in state.items():
             tensor.copy_(peek(start, name).detach())
-        return self.layout.with_aliases(state)
+        return Form(header.form).dress(layout.with_aliases(state))
 
     def send(
         self,
-        state_dict: Mapping[str, Tensor],
+        state_dict: Arrays,
         *,
-        num_examples: int,
+        num_examples: float,
         loss: float | None = None,
         grad_norm: float | None = None,
         seconds: float | None = None,
         metrics: Mapping[str, Any] | None = None,
+        partial: bool = False,
     ) -> bytes:
-        """The upload for the trained `state_dict`."""
+        """The upload for the trained weights. If `partial`, those that it lacks are unchanged."""
         held, arrival = self._open("train")
         if seconds is None:
             seconds = max(time.time() - arrival, 0.0)
-        received, settings = held.edition.weights, held.header.settings
-        deltas, buffers, norm = self._changes(state_dict, received)
+        received, settings = held.model.weights, held.header.settings
+        deltas, buffers, norm = changes(self.layout, _weights_of(state_dict), received, partial)
         header = UploadHeader(
             *self._address(held),
             remembered=held.remembered,
             num_examples=_count(num_examples),
             metrics=as_metrics(metrics),
             loss=_number(loss),
-            grad_norm=norm if grad_norm is None else float(grad_norm),
+            grad_norm=self._grad_norm(grad_norm, norm),
             seconds=float(seconds),
             rotation_seed=self._seed(held, deltas),
             notes={},
@@ -142,20 +178,33 @@ class Client:
             seed=header.rotation_seed,
         )
         with self._plugins.undone_on_error():
-            self._plugins.call_named("on_client_update", settings, update=update, received=received)
+            companions = copy_containers(self._companions)
+            self._plugins.call_named(
+                "on_client_update",
+                settings,
+                update=update,
+                received=received,
+                companions=companions,
+            )
             # Deltas that a plugin kept unread must be made before the caller's weights change.
-            self._plugins.states = copy_containers(self._plugins.states)
+            self._plugins.states, companions = copy_containers([self._plugins.states, companions])
             try:
                 # The server sees the notes as they travel, in single precision: so must we.
                 header = UploadHeader.unseal(replace(header, notes=update.notes).seal())[0]
             except TypeError as error:
                 raise PluginError(f"In the notes of {list(update.notes)}, {error}.") from error
             update.masks = self._plugins.masks(self.layout, received, header.notes)
-            upload = header.seal(write_update(update, received, header.rotation_seed))
+            tensors = {
+                name: write_tensors(some, self.layout, update.noise, update.seed + 1 + index)
+                for index, (name, some) in enumerate(update.tensors.items())
+            }
+            body = write_update(update, received, held.header.seed)
+            upload = replace(header, tensors=tensors).seal(body)
+        self._companions = companions
         self._close(held)
         return upload
 
-    def send_score(self, metrics: Any, *, num_examples: int) -> bytes:
+    def send_score(self, metrics: Any, *, num_examples: float) -> bytes:
         """The answer to an evaluation download: an accuracy, or a mapping of metrics."""
         held, _ = self._open("evaluate")
         header = ScoreHeader(
@@ -166,13 +215,14 @@ class Client:
         return header.seal()
 
     def preview(
-        self, state_dict: Mapping[str, Tensor], loss: float | None, grad_norm: float | None = None
+        self, state_dict: Arrays, loss: float | None, grad_norm: float | None = None
     ) -> bytes:
         """Before `send`, for `Server.revise`: the statistics that the upload will have."""
         held, _ = self._open("train")
-        if grad_norm is None:
-            grad_norm = self._changes(state_dict, held.edition.weights)[2]
-        header = PreviewHeader(*self._address(held), _number(loss), float(grad_norm))
+        norm = changes(self.layout, _weights_of(state_dict), held.model.weights, partial=False)[2]
+        header = PreviewHeader(
+            *self._address(held), _number(loss), self._grad_norm(grad_norm, norm)
+        )
         header.check()
         return header.seal()
 
@@ -189,29 +239,35 @@ class Client:
         state: dict[str, Any] = {"id": self.client_id, "plugins": self._plugins.dump()}
         if self._held is None:
             return seal(Kind.CLIENT_STATE, state)
-        state["header"], state["arrival"] = self._held.header.seal(), self._held.arrival
-        state["remembered"] = self._held.remembered
+        held = self._held
+        state["header"], state["arrival"] = held.header.seal(), held.arrival
+        state["remembered"], state["companions"] = held.remembered, self._companions
         state["names"] = layouts.pack_names(self.layout)
         state["selection"] = layouts.pack_selection(self.layout)
-        body = write_edition(self._held.edition, None, hurry=True)
-        return seal(Kind.CLIENT_STATE, state, layouts.padded(body, self.layout))
+        own = self._start.keys() & own_start(held.model)
+        body = write_model(held.model, Known(start=own), held.header.coded, hurry=True)
+        return seal(Kind.CLIENT_STATE, state, layouts.padded(body, self.layout, own))
 
     @classmethod
-    def from_bytes(cls, data: bytes, plugins: Iterable[object] = ()) -> Client:
+    def from_bytes(
+        cls, data: bytes, plugins: Iterable[object] = (), start: Arrays | None = None
+    ) -> Client:
+        """The state leaves out what `start` had. Without that, the client holds no model."""
         _, state, body = unseal(data, Kind.CLIENT_STATE, stored=True)
-        with reading():
-            client = cls(state["id"], plugins)
+        with reading(), suppress(LacksStart):
+            client = cls(state["id"], plugins, start)
             client._plugins.states = dict(state["plugins"])
             if "header" in state:
                 header, _ = DownloadHeader.unseal(state["header"], stored=True)
-                whole = layouts.unpack_names(state["names"], len(data))
+                whole = layouts.unpack_names(state["names"], len(data), entries_of(client._start))
                 layout = layouts.unpack_selection(state["selection"], whole)
                 client._plugins.require(header.settings)
                 if data[2] < 3:
-                    edition = Edition(layout, values=old_model(body, layout))
+                    model = QuantisedModel(layout, old_model(body, layout))
                 else:
-                    edition = read_edition(body, layout, None)
-                client._held = _Held(header, edition, state["arrival"], bool(state["remembered"]))
+                    model = read_model(body, layout, QuantisedModel(layout), client._start)
+                client._held = _Held(header, model, state["arrival"], bool(state["remembered"]))
+                client._companions = dict(state.get("companions", {}))
         return client
 
     def _own_part(self, download: bytes) -> bytes:
@@ -234,7 +290,7 @@ class Client:
         elif held and (header.round, header.version) < (held.round, held.version):
             problem = f"is late: it is for round {header.round}, and round {held.round} has come"
         elif header.base is not None and not (
-            held and (header.base in (held.version, ORIGINS_ONLY) or self._is_repeat(header))
+            held and (header.base in (held.version, ANY_VERSION) or self._is_repeat(header))
         ):
             problem = "builds on a version of the model that this client does not hold"
         else:
@@ -245,19 +301,7 @@ class Client:
         )
 
     def _is_repeat(self, header: DownloadHeader) -> bool:
-        bare = replace(header, names=None, selection=None)
-        return bool(self._held and bare.seal() == self._held.header.seal())
-
-    def _decode(self, header: DownloadHeader, body: memoryview, length: int) -> Edition:
-        if header.base is None or self._held is None:
-            held, layout = None, layouts.unpack_names(header.names or b"", length)
-        else:
-            held, layout = self._held.edition, self.layout
-            if held.offsets and self._is_repeat(header):
-                return held
-        if header.selection is not None:
-            layout = layouts.unpack_selection(header.selection, layout)
-        return read_edition(body, layout, held)
+        return bool(self._held and _bare(header).seal() == self._held.header.seal())
 
     def _open(self, purpose: Purpose) -> tuple[_Held, float]:
         held = self._held
@@ -270,41 +314,18 @@ class Client:
 
     def _close(self, held: _Held) -> None:
         """Keep only what the next download can build on."""
-        lean = held.edition if held.edition.offsets else held.edition.without_trained()
-        self._held = replace(held, edition=lean, arrival=None)
+        lean = held.model if held.header.coded else held.model.without_trained()
+        self._held = replace(held, model=lean, arrival=None)
 
     def _address(self, held: _Held) -> tuple[bytes, int, int, ClientId | None]:
         header = held.header
         own_id = header.client_id if self.client_id is None else self.client_id
         return header.run, header.round, header.version, own_id
 
-    def _changes(
-        self, state_dict: Mapping[str, Tensor], received: Tensors
-    ) -> tuple[Tensors, Tensors, float]:
-        """The deltas, the buffers, and the deltas' norm."""
-        layout = self.layout
-        trained = layout.gather(state_dict)
-
-        names = [slot.name for slot in layout.with_role("trained")]
-        trim_at = set(names[:: len(names) // _TRIMS_PER_PASS + 1])
-
-        def delta(name: str) -> Tensor:
-            if name in trim_at:  # a pass that keeps a little of each delta leaves gaps
-                heap.trim(layout)
-            # A half-precision model started from rounded weights, and that rounding is no update.
-            start = peek(received, name).to(layout[name].dtype).to(trained[name].device)
-            return (trained[name] - start).contiguous()
-
-        # A large model's are made again at each read, which trades time for memory.
-        deltas = Lazy(names, delta) if heap.is_large(layout) else {n: delta(n) for n in names}
-        buffers = {slot.name: trained[slot.name] for slot in layout.with_role("buffer", "exact")}
-        norm = math.hypot(*(float(torch.linalg.vector_norm(peek(deltas, n))) for n in names))
-        if not math.isfinite(norm):
-            raise MessageError(
-                "The trained weights hold NaN or infinity, so training diverged, and nothing was "
-                "sent. Lower the learning rate, or check this client's data."
-            )
-        return deltas, buffers, norm
+    def _grad_norm(self, measured: float | None, norm_of_update: float) -> float | None:
+        if not self.wants_grad_norm:
+            return None
+        return norm_of_update if measured is None else float(measured)
 
     def _seed(self, held: _Held, deltas: Tensors) -> int:
         """Clients must round independently, even nameless ones that share a download."""
@@ -315,8 +336,16 @@ class Client:
         return seed
 
 
+def _bare(header: DownloadHeader) -> DownloadHeader:
+    return replace(header, names=None, selection=None, moves=[], tensors={})
+
+
+def _weights_of(weights: Any) -> Any:
+    return weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
+
+
 def _count(value: Any) -> Any:
-    """numpy's and torch's integers, and a whole float, as an int. The header refuses the rest."""
+    """numpy's and torch's numbers as Python's, and a whole one as an int, which travels exactly."""
     value = value.item() if hasattr(value, "item") else value
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal, TypeGuard
 
 import numpy as np
@@ -24,7 +25,7 @@ Tensors = dict[str, Tensor]
 #: For each tensor and dimension that lost positions: which of the original ones are left.
 Selection = dict[str, dict[int, NDArray[np.bool_]]]
 
-_WRAPPER_PREFIXES = {"_orig_mod.": "torch.compile", "module.": "DataParallel"}
+_WRAPPER_PREFIXES = {"_orig_mod.": "torch.compile", "module.": "DataParallel", "_module.": "Opacus"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Slot:
     aliases: tuple[str, ...] = ()
     kept: Mapping[int, NDArray[np.bool_]] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(
             int(np.count_nonzero(self.kept[dim])) if dim in self.kept else size
@@ -52,8 +53,34 @@ class Slot:
     @property
     def work_dtype(self) -> torch.dtype:
         """The type that we compute in: sums in half precision would lose small updates."""
-        learns = self.role in ("trained", "buffer")
-        return torch.promote_types(self.dtype, torch.float32) if learns else self.dtype
+        return self.sum_dtype if self.role in ("trained", "buffer") else self.dtype
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        """The type of its changes. A frozen tensor is held in it only once it has changed."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it travels as a change. One that starts frozen may yet be trained."""
+        return self.role in ("trained", "frozen")
+
+    @property
+    def unpruned(self) -> Slot:
+        return replace(self, kept={})
+
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        """The quantisers take a complex number as a pair of real ones."""
+        return (*self.shape, 2) if self.dtype.is_complex else self.shape
+
+    @property
+    def real_dtype(self) -> torch.dtype:
+        return self.sum_dtype.to_real()
+
+    def from_real(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.real_dtype).reshape(self.real_shape)
+        return torch.view_as_complex(tensor.contiguous()) if self.dtype.is_complex else tensor
 
     def covers(self, other: Slot) -> bool:
         """Whether every position of `other` is here too."""
@@ -75,6 +102,10 @@ class Slot:
                     dim, _positions(old[new], tensor), tensor
                 )
         return tensor
+
+
+def real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _positions(mask: NDArray[np.bool_], like: Tensor) -> Tensor:
@@ -115,16 +146,17 @@ class Layout(Mapping[str, Slot]):
     def pad(self, state: Mapping[str, Tensor]) -> Tensors:
         """A state dict in the unpruned shapes, with zeros where channels are gone."""
         padded = {
-            name: slot.move(state[name], replace(slot, kept={}))
+            name: slot.move(state[name], slot.unpruned)
             for slot in self.values()
             for name in (slot.name, *slot.aliases)
+            if name in state
         }
         return {**state, **padded}
 
     def crop(self, state: Mapping[str, Tensor]) -> Tensors:
         """Undo `pad`. A tensor that is not in its unpruned shape is left as it is."""
         cropped = {
-            name: replace(slot, kept={}).move(state[name], slot)
+            name: slot.unpruned.move(state[name], slot)
             for slot in self.values()
             for name in (slot.name, *slot.aliases)
             if name in state and tuple(state[name].shape) == slot.full_shape

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+_T = TypeVar("_T")
 
 
 class Lazy(dict[str, Tensor]):
@@ -62,12 +64,12 @@ def peek(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     return tensors.peek(name) if isinstance(tensors, Lazy) else tensors[name]
 
 
-def by_name(read: Callable[[], Iterator[tuple[str, Tensor]]]) -> Callable[[str], Tensor]:
+def by_name(read: Callable[[], Iterator[tuple[str, _T]]]) -> Callable[[str], _T]:
     """A `make` for tensors that can only be read in order. Asking twice for one reads again."""
     stream = (entry for _ in count() for entry in read())
-    passed: dict[str, Tensor] = {}
+    passed: dict[str, _T] = {}
 
-    def make(name: str) -> Tensor:
+    def make(name: str) -> _T:
         while name not in passed:
             passed.update([next(stream)])
         return passed.pop(name)

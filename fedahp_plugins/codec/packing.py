@@ -12,9 +12,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedahp_plugins.codec.layout import real
+
 DTYPES = {
     name: getattr(torch, name)
-    for name in "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
+    for name in (
+        *("float32", "float64", "float16", "bfloat16", "complex64", "complex128", "bool"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
 }
 #: numpy has no bfloat16, and a bool must not hold a stray bit, so tensors travel as integers.
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,16 +33,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_bits(tensor: Tensor) -> NDArray[Any]:
-    return tensor.detach().cpu().contiguous().view(BITS[tensor.itemsize]).numpy().ravel()
+    parts = real(tensor.detach().cpu()).contiguous()
+    return parts.view(BITS[parts.itemsize]).numpy().ravel()
 
 
 def from_bits(bits: NDArray[Any], dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if dtype.is_complex:
+        return torch.view_as_complex(from_bits(bits, dtype.to_real(), (*shape, 2)))
     tensor = torch.from_numpy(bits).reshape(shape)
     return tensor != 0 if dtype == torch.bool else tensor.view(dtype)
 
 
 def bits_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return np.dtype(f"<i{dtype.itemsize}")
+    return np.dtype(f"<i{dtype.to_real().itemsize}")
 
 
 def pack(value: Any, single_floats: bool = False) -> bytes:

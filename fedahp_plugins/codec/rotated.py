@@ -3,6 +3,7 @@
 After a rotation every coordinate is close to Gaussian, and rounding keeps only the few largest.
 Which those are is chance, so the error is white noise that averages out over a cohort, and the
 client needs no memory. It takes about a third fewer bits than stochastic rounding of equal noise.
+The rotation and the rescaling are those of DRIVE and EDEN (Vargaftik et al., 2021 and 2022).
 """
 
 from __future__ import annotations
@@ -57,8 +58,8 @@ class Rotations:
 @cache
 def _hadamard(size: int) -> Tensor:
     if size == 1:
-        return torch.ones(1, 1)
-    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2))
+        return torch.ones(1, 1, dtype=torch.float32)
+    return torch.kron(torch.tensor([[1, 1], [1, -1]], dtype=torch.float32), _hadamard(size // 2))
 
 
 def write_rotated(
@@ -89,12 +90,12 @@ def read_rotated(
         matrix = _read_vector(reader, math.prod(live), rotations).view(live)
     else:
         places = np.flatnonzero(_crop(_as_matrix(mask), rows, columns).numpy())
-        matrix = torch.zeros(live)
+        matrix = torch.zeros(live, dtype=torch.float32)
         matrix.view(-1).numpy()[places] = _read_vector(reader, len(places), rotations).numpy()
     for dim, keep in (1, columns), (0, rows):
         if not keep.all():
             grown = (len(keep), matrix.shape[1]) if dim == 0 else (len(matrix), len(keep))
-            matrix = torch.zeros(grown).index_copy_(dim, keep.nonzero()[:, 0], matrix)
+            matrix = matrix.new_zeros(grown).index_copy_(dim, keep.nonzero()[:, 0], matrix)
     return matrix.reshape(shape)
 
 
@@ -173,7 +174,7 @@ def _outliers(vector: Tensor, unit: float) -> Ints:
 
 def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
     if not length:
-        return torch.zeros(0)
+        return torch.zeros(0, dtype=torch.float32)
     rotation = rotations.for_length(length)
     count = -(-length // len(rotation))
     places = torch.from_numpy(reader.positions(length)[0])
@@ -198,7 +199,7 @@ def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
 
 
 def _scales(levels: Tensor, fine: bool) -> Tensor:
-    return torch.exp2(-levels / _LEVELS_PER_OCTAVE[fine])
+    return torch.exp2(-levels.float() / _LEVELS_PER_OCTAVE[fine])
 
 
 def _step_for(noise: float) -> float:

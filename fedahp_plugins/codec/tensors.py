@@ -95,7 +95,8 @@ def write_exact(writer: Writer, tensor: Tensor, compress: bool = True) -> None:
 
 
 def read_exact(reader: Reader, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return from_bits(reader.raw(math.prod(shape), bits_dtype(dtype)), dtype, shape)
+    count = math.prod(shape) * (1 + dtype.is_complex)
+    return from_bits(reader.raw(count, bits_dtype(dtype)), dtype, shape)
 
 
 def write_palette(writer: Writer, tensor: Tensor) -> None:

@@ -50,6 +50,7 @@ class PaperPrefixUpload:
     @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
         bounds = self._bounds(run.previews) if run.previews else state.get("bounds")
+        broadcast.wants_grad_norm |= broadcast.purpose == "train" and run.config.rho_max > 0
         # With no bounds yet, everything is sent.
         if broadcast.purpose == "train" and bounds and run.config.rho_max:
             config, caution = run.config, run.progress.caution
@@ -59,7 +60,7 @@ class PaperPrefixUpload:
     @hookimpl
     def on_client_update(self, update: Update, settings: list[Any]) -> None:
         rho_min, rho_max, alpha, loss_bounds, norm_bounds = settings
-        xi = training_state(update.loss, update.grad_norm, loss_bounds, norm_bounds, alpha)
+        xi = training_state(update.loss, update.grad_norm or 0.0, loss_bounds, norm_bounds, alpha)
         note = self._note(update, rho_max - (rho_max - rho_min) * xi)  # eq. 6
         if note is not None:
             update.notes[self.name] = note
@@ -73,18 +74,21 @@ class PaperPrefixUpload:
 
     @hookimpl
     def on_round_end(self, run: Run, state: State) -> None:
-        if run.receipts:
+        if run.receipts and run.config.rho_max:
             state["bounds"] = self._bounds([(r.loss, r.grad_norm) for r in run.receipts])
 
-    def _bounds(self, statistics: Sequence[tuple[float | None, float]]) -> list[Bounds]:
+    def _bounds(self, statistics: Sequence[tuple[float | None, float | None]]) -> list[Bounds]:
         losses = [loss for loss, _ in statistics if loss is not None]
-        return [self._range(losses) if losses else None, self._range([g for _, g in statistics])]
+        return [
+            self._range(losses) if losses else None,
+            self._range([g or 0.0 for _, g in statistics]),
+        ]
 
     def _range(self, values: Sequence[float]) -> Bounds:
         return [min(values), max(values)]
 
     def _note(self, update: Update, rho: float) -> int | None:
-        size = sum(update.layout[name].size for name in update.deltas)
+        size = sum(slot.size for slot in update.layout.with_role("trained"))
         # Eq. 7. The options travel in single precision, where 0.3 is a hair above itself.
         return math.floor(size * (1 - round(rho, 7)) + 1e-9)
 

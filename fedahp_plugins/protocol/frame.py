@@ -26,6 +26,7 @@ class Kind(IntEnum):
     REVISION = 6
     CLIENT_STATE = 7
     CHECKPOINT = 8
+    GREETING = 9
 
 
 def seal(kind: Kind, header: Any, body: bytes = b"") -> bytes:
@@ -34,7 +35,7 @@ def seal(kind: Kind, header: Any, body: bytes = b"") -> bytes:
 
 def seal_in_parts(kind: Kind, header: Any, body: bytes = b"") -> list[bytes | memoryview]:
     """A frame to write to a file without a copy of its tensors."""
-    stored = kind >= Kind.CLIENT_STATE
+    stored = kind in (Kind.CLIENT_STATE, Kind.CHECKPOINT)
     packed = [*pack_in_parts(header)] if stored else [pack(header, single_floats=True)]
     parts = [MAGIC + bytes([FORMAT_VERSION, kind]) + varint(sum(map(len, packed))), *packed, body]
     checksum = 0

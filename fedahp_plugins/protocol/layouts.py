@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any, get_args
 
 import numpy as np
 import zstandard
 
+from fedahp_plugins.codec.difference import LacksStart
 from fedahp_plugins.codec.entropy import damaged, inflate
 from fedahp_plugins.codec.layout import Layout, Role, Selection, Slot
 from fedahp_plugins.codec.packing import DTYPES, dtype_name, pack, unpack
@@ -23,8 +25,10 @@ def entries(layout: Layout) -> int:
     return sum(math.prod(max(size, 1) for size in shape) for shape in shapes)
 
 
-def padded(body: bytes, layout: Layout) -> bytes:
-    return body.ljust(entries(layout) // ENTRIES_PER_BYTE, b"\0")
+def padded(body: bytes, layout: Layout, held: Collection[str] = ()) -> bytes:
+    """What the reader has of its own, `held`, need not be paid for."""
+    new = Layout([slot for slot in layout.values() if slot.name not in held])
+    return body.ljust(entries(new) // ENTRIES_PER_BYTE, b"\0")
 
 
 def describe(layout: Layout) -> list[list[Any]]:
@@ -35,7 +39,7 @@ def pack_names(layout: Layout) -> bytes:
     return _deflate(describe(layout))
 
 
-def unpack_names(data: bytes, message_length: int) -> Layout:
+def unpack_names(data: bytes, message_length: int, own_entries: int = 0) -> Layout:
     slots = []
     for name, shape, dtype, role, aliases in unpack(inflate(data, _MAX_DESCRIPTION)):
         sound = all(isinstance(size, int) and size >= 0 for size in shape) and len(shape) < 64
@@ -43,8 +47,11 @@ def unpack_names(data: bytes, message_length: int) -> Layout:
             raise damaged("it describes an impossible tensor")
         slots.append(Slot(name, tuple(shape), DTYPES[dtype], role, tuple(aliases)))
     layout = Layout(slots)
-    if entries(layout) > ENTRIES_PER_BYTE * message_length:
-        raise damaged("it describes a model too large for its own length")
+    if entries(layout) > ENTRIES_PER_BYTE * message_length + own_entries:
+        raise LacksStart(
+            "The message describes a model too large for its own length, so it is damaged, or "
+            "builds on starting weights that this client lacks. Skip it: the next one brings them."
+        )
     return layout
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+import zlib
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, TypeVar
 
 from fedahp_plugins.codec.entropy import damaged
@@ -26,7 +27,7 @@ class Header:
     client_id: ClientId | None
 
     def seal(self, body: bytes = b"") -> bytes:
-        return seal(self.kind, [getattr(self, field.name) for field in fields(self)], body)
+        return seal(self.kind, [getattr(self, part.name) for part in fields(self)], body)
 
     @classmethod
     def unseal(cls: type[_H], data: bytes, stored: bool = False) -> tuple[_H, memoryview]:
@@ -48,21 +49,32 @@ class DownloadHeader(Header):
     kind = Kind.DOWNLOAD
     evaluate: bool
     seed: int
-    #: The version that the client must hold; `ORIGINS_ONLY`; or None if it needs nothing.
+    #: The version that the client must hold; `ANY_VERSION`; or None if it needs none.
     base: int | None
     names: bytes | None
     selection: bytes | None
     settings: dict[str, Any]
+    #: An `arrays.Form`.
+    form: int = 0
+    #: Whether later downloads build on the trained weights too.
+    coded: bool = False
+    wants_grad_norm: bool = False
+    #: For each round in a subspace that the client missed: its number, selection and moves.
+    moves: list[list[Any]] = field(default_factory=list)
+    #: Plugins' per-weight tensors, by the name of each set.
+    tensors: dict[str, bytes] = field(default_factory=dict)
 
     def check(self) -> None:
         super().check()
+        _expect(self.form, int)
+        _expect_keys(self.tensors)
         _expect(self.seed, int)
         _expect(self.base, int | None)
         _expect_keys(self.settings)
 
 
-#: As a base: any version with the same shape will do, since only its origins are used.
-ORIGINS_ONLY = -1
+#: As a base: any version with the same shape will do, since only the start is used.
+ANY_VERSION = -1
 
 
 @dataclass(frozen=True)
@@ -80,15 +92,18 @@ class ScoreHeader(Header):
     kind = Kind.SCORE
     #: Whether the client still had an earlier download when this one came.
     remembered: bool
-    num_examples: int
+    num_examples: float
     metrics: dict[str, float]
 
     def check(self) -> None:
         super().check()
-        if type(self.num_examples) is not int or not 0 < self.num_examples <= _MAX_EXAMPLES:
+        if (
+            type(self.num_examples) not in (int, float)
+            or not 0 < self.num_examples <= _MAX_EXAMPLES
+        ):
             raise MessageError(
                 f"num_examples is {self.num_examples!r}, so this result cannot be weighted. "
-                "Give the number of examples that the client used, at least 1."
+                "Give the number of examples that the client used, or another weight above 0."
             )
         _expect_keys(self.metrics)
         for value in self.metrics.values():
@@ -99,15 +114,17 @@ class ScoreHeader(Header):
 class UploadHeader(ScoreHeader):
     kind = Kind.UPLOAD
     loss: float | None
-    grad_norm: float
+    grad_norm: float | None
     seconds: float
     rotation_seed: int
     notes: dict[str, Any]
+    tensors: dict[str, bytes] = field(default_factory=dict)
 
     def check(self) -> None:
         super().check()
         _check_statistics(self.loss, self.grad_norm)
         _expect_keys(self.notes)
+        _expect_keys(self.tensors)
         if not 0 <= self.seconds < math.inf:
             raise MessageError(f"seconds is {self.seconds}. Give the training time, or None.")
 
@@ -116,11 +133,16 @@ class UploadHeader(ScoreHeader):
 class PreviewHeader(Header):
     kind = Kind.PREVIEW
     loss: float | None
-    grad_norm: float
+    grad_norm: float | None
 
     def check(self) -> None:
         super().check()
         _check_statistics(self.loss, self.grad_norm)
+
+
+def tensor_seed(run_seed: int, round_number: int, client_id: ClientId | None) -> int:
+    """For the rotations of the plugins' tensors in a download."""
+    return zlib.crc32(f"down/{run_seed}/{round_number}/{client_id}".encode())
 
 
 def sender(reply: bytes) -> ClientId | None:
@@ -129,8 +151,8 @@ def sender(reply: bytes) -> ClientId | None:
     return (UploadHeader if kind == Kind.UPLOAD else ScoreHeader).unseal(reply)[0].client_id
 
 
-def _check_statistics(loss: float | None, grad_norm: float) -> None:
-    if not (math.isfinite(loss or 0) and 0 <= grad_norm < math.inf):
+def _check_statistics(loss: float | None, grad_norm: float | None) -> None:
+    if not (math.isfinite(loss or 0) and 0 <= (grad_norm or 0) < math.inf):
         raise MessageError(
             f"The loss is {loss} and the gradient norm {grad_norm}; NaN or infinity means that "
             "this client's training diverged. Lower its learning rate, or check its data."

@@ -15,7 +15,8 @@ from fedahp_plugins.protocol.layouts import describe
 from fedahp_plugins.server.run import Run
 from fedahp_plugins.server.shared_model import SharedModel
 
-Scores = dict[str, tuple[int, dict[str, float]]]
+Scores = dict[str, tuple[float, dict[str, float]]]
+_MUST_FIT = "model", "method", "codec"
 
 
 class Attachment(Protocol):
@@ -35,12 +36,14 @@ def save(
     plugins: Plugins,
     scores: Scores,
     attachment: Attachment | None,
+    finished: bool,
 ) -> None:
     contents = {
         "run_id": run_id,
         "identity": _identity(run, shared),
-        "origins": shared.origins,
-        "tables": shared.tables,
+        "fingerprint": shared.fingerprint,
+        "finished": finished or run.round == run.config.num_rounds,
+        "origins": shared.start,
         "version": shared.dump(shared.version),
         "run": run.dump(),
         "plugins": plugins.dump(),
@@ -53,9 +56,17 @@ def save(
 
 
 def restore(
-    path: Path, run: Run, shared: SharedModel, plugins: Plugins, attachment: Attachment | None
+    path: Path,
+    run: Run,
+    shared: SharedModel,
+    plugins: Plugins,
+    attachment: Attachment | None,
+    asked: bool,
 ) -> tuple[bytes, Scores]:
-    """Load all of the checkpoint, or raise and change nothing."""
+    """Load all of the checkpoint, or raise and change nothing.
+
+    Unless the user `asked` for this file, it must be of this very job.
+    """
     try:
         with path.open("rb") as file:
             contents = unseal_file(file, Kind.CHECKPOINT)
@@ -63,29 +74,46 @@ def restore(
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except MessageError as error:
         raise MessageError(f"{path} cannot be restored; use an earlier one. {error}") from error
-    start = shared.origins, shared.tables
+    before = shared.start, shared.fingerprint
     try:
         with reading(), run.undone_on_error():
-            for part, ours in _identity(run, shared).items():
-                if contents["identity"][part] != ours:
-                    raise UsageError(
-                        f"{path} was saved by a server with another {part}, so it does not fit. "
-                        "Build this server with the same unpruned model, method and codec."
-                    )
+            _check_job(path, contents, run, shared, asked)
             result = bytes(contents["run_id"]), dict(contents["scores"])
-            shared.origins, shared.tables = contents["origins"], contents["tables"]
-            shared.adopt(shared.parse(contents["version"]))
+            shared.start = contents["origins"]
+            shared.fingerprint = contents.get("fingerprint", shared.fingerprint)
+            # Format versions 1 and 2 kept the unrounded embedding tables apart.
+            shared.adopt(shared.parse({"pristine": contents.get("tables")} | contents["version"]))
             plugins.states = dict(contents["plugins"])
             run.load(contents["run"])
             if attachment is not None and "attachment" in contents:
                 attachment.load(contents["attachment"])
             return result
     except BaseException:
-        shared.origins, shared.tables = start
+        shared.start, shared.fingerprint = before
         raise
+
+
+def _check_job(
+    path: Path, contents: Mapping[str, Any], run: Run, shared: SharedModel, asked: bool
+) -> None:
+    saved = contents["identity"]
+    for part, ours in _identity(run, shared).items():
+        if saved.get(part, ours) == ours or (asked and part not in _MUST_FIT):
+            continue
+        raise UsageError(
+            f"{path} was saved by a server with another {part}, so it is another job's. Name a "
+            "new file for this one, or build this server as that one was, with the unpruned model."
+        )
+    # A restarted program may draw new starting weights, but only an unfinished run is restarted.
+    if contents.get("finished") and contents["fingerprint"] != shared.fingerprint and not asked:
+        raise UsageError(
+            f"{path} holds a finished run from other starting weights, and going on from it would "
+            "replace yours. Name a new file, or call Server.restore to train that run further."
+        )
 
 
 def _identity(run: Run, shared: SharedModel) -> Any:
     config = run.config
     parts = {"model": describe(shared.whole), "method": config.method, "codec": config.codec}
+    parts |= {"architecture": shared.view.architecture, "seed": config.seed}
     return unpack(pack(parts))  # as it will read back: tuples become lists

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from fedahp_plugins.codec.editions import Edition, read_edition, write_edition
-from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.difference import Known, Offset, write_model
+from fedahp_plugins.codec.entropy import Reader, Writer
+from fedahp_plugins.codec.layout import Layout
+from fedahp_plugins.codec.model import QuantisedModel
+from fedahp_plugins.codec.tensors import Quantised, read_quantised, write_quantised
 from fedahp_plugins.protocol.layouts import (
     entries,
     pack_names,
@@ -14,12 +18,12 @@ from fedahp_plugins.protocol.layouts import (
     padded,
     unpack_selection,
 )
-from fedahp_plugins.protocol.messages import ORIGINS_ONLY
 from fedahp_plugins.server.shared_model import SharedModel
 from fedahp_plugins.structure.channels import Kept
 
 _MAX_VERSIONS = 64
 _MIN_HISTORY_BYTES = 1 << 26
+Names = frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -37,105 +41,155 @@ class Parcel:
     base: int | None
     names: bytes | None
     selection: bytes | None
+    moves: list[list[Any]]
     body: bytes
 
 
-@dataclass(frozen=True)
-class _Past:
+class _PastGrid(NamedTuple):
     layout: Layout
-    offsets: bytes
-    values: Tensors
-
-    def size(self) -> int:
-        buffers = self.layout.with_role("buffer", "exact")
-        return len(self.offsets) + sum(self.values[slot.name].nbytes for slot in buffers)
+    names: list[str]
+    coded: bytes
 
 
 class Downloads:
-    def __init__(self, shared: SharedModel) -> None:
+    def __init__(self, shared: SharedModel, clients_hold_start: bool) -> None:
         self._shared = shared
         self.holdings: dict[str, Holding] = {}
         self._answered_before: set[str] = set()
+        #: The tensors of which a client has the start, where it has said so.
+        self._starts: dict[str, Names] = {}
+        self._distinct_starts: dict[Names, Names] = {}
+        self._usual_start = frozenset(shared.whole if clients_hold_start else ())
+        #: Clients that were sent a model from nothing, and have not answered: they may lack it.
+        self._doubted: set[str] = set()
         self._budget = max(_MIN_HISTORY_BYTES, 2 * entries(shared.whole))
-        self._history: dict[int, _Past] = {}
-        self._parcels: dict[tuple[Holding | None, Holding, bool], Parcel] = {}
+        self._history: dict[int, _PastGrid] = {}
+        self._parcels: dict[tuple[Holding | None, Holding, bool, Names], Parcel] = {}
 
-    def confirm(self, client: str, holding: Holding, remembered: bool) -> None:
+    def greet(self, client: str, checksums: set[int]) -> None:
+        recipes = self._shared.version.quantised.recipes.items()
+        names = frozenset(n for n, r in recipes if isinstance(r, int) and r in checksums)
+        self._starts[client] = self._distinct_starts.setdefault(names, names)
+        self._doubted.discard(client)
+
+    def start_of(self, client: str) -> Names:
+        return Names() if client in self._doubted else self._starts.get(client, self._usual_start)
+
+    def note_sent(self, client: str) -> None:
+        """What it holds is unknown until it answers."""
+        if self.holdings.pop(client, None) is None and self.start_of(client):
+            self._doubted.add(client)
+
+    def confirm(self, client: str, holding: Holding, remembered: bool, start: Names) -> None:
         """A client answered. One that forgets between rounds gets the whole model every time."""
         if remembered or client not in self._answered_before:
             self.holdings[client] = holding
         self._answered_before.add(client)
+        if start:
+            self._doubted.discard(client)
 
     def forget(self, client: str) -> None:
         self.holdings.pop(client, None)
         self._answered_before.discard(client)
 
     def hand_over(self, successors: Mapping[str, str]) -> None:
-        held = self.holdings
-        self.holdings = {new: held[old] for old, new in successors.items() if old in held}
+        self.holdings, self._starts = (
+            _renamed(self.holdings, successors),
+            _renamed(self._starts, successors),
+        )
+        self._doubted = {successors[old] for old in self._doubted & successors.keys()}
 
     def target(self, kept: Kept) -> Holding:
         """The current version, narrowed to a sub-model if `kept` has entries."""
         version, layout = self._shared.version, self._shared.layout
         if kept:
-            layout = self._shared.channels.layout(version.kept | kept)
+            layout = self._shared.view.channels.layout(version.kept | kept)
         return Holding(version.number, pack_selection(layout))
 
-    def edition(self, target: Holding) -> Edition:
+    def model_at(self, target: Holding) -> QuantisedModel:
         """What a client holds once it has the download for `target`."""
-        current = self._shared.version.edition
+        current = self._shared.version.quantised
         if target.selection == pack_selection(current.layout):
             return current
         return current.moved_to(unpack_selection(target.selection, self._shared.whole))
 
-    def parcel(self, held: Holding | None, target: Holding, send_weights: bool) -> Parcel:
+    def parcel(
+        self, held: Holding | None, target: Holding, send_weights: bool, start: Names
+    ) -> Parcel:
         if target.version not in self._history:
             self._remember()
-        key = held, target, send_weights
+        key = held, target, send_weights, start
         if key not in self._parcels:
             while sum(len(parcel.body) for parcel in self._parcels.values()) > self._budget:
                 del self._parcels[next(iter(self._parcels))]
             self._parcels[key] = self._build(*key)
         return self._parcels[key]
 
-    def _build(self, held: Holding | None, target: Holding, send_weights: bool) -> Parcel:
-        new = self.edition(target)
+    def _build(
+        self, held: Holding | None, target: Holding, send_weights: bool, start: Names
+    ) -> Parcel:
+        shared, new = self._shared, self.model_at(target)
         if not send_weights:
             new = new.without_trained()
         if held is None:
-            body = padded(write_edition(new, None), new.layout)
-            return Parcel(None, pack_names(new.layout), target.selection, body)
-        base = held.version if held.version in self._history else ORIGINS_ONLY
+            walk, moves = self._moves(new, target, None)
+            body = write_model(new, Known(start=start, walk=walk), shared.coded)
+            body = padded(body, new.layout, start & new.recipes.keys())
+            return Parcel(None, pack_names(new.layout), target.selection, moves, body)
+        layout, since = unpack_selection(held.selection, shared.whole), shared.version.since
+        bases = {
+            name
+            for name, slot in layout.items()
+            if (name not in since or since[name] <= held.version)
+            and (shared.coded or slot.role != "trained")
+        }
+        covered = all(layout[name].covers(new.layout[name]) for name in new.walk)
+        walk, moves = self._moves(new, target, held.version if covered else None)
+        known = Known(layout, bases, self._grid_at(held.version, layout), start, walk)
         selection = None if held.selection == target.selection else target.selection
-        return Parcel(base, None, selection, write_edition(new, self._recall(held)))
+        return Parcel(held.version, None, selection, moves, write_model(new, known, shared.coded))
 
-    def _recall(self, held: Holding) -> Edition:
-        layout = unpack_selection(held.selection, self._shared.whole)
-        past = self._history.get(held.version)
-        if past is None:
-            # Frozen weights never change, so any version has them.
-            current = self._shared.version.edition
-            frozen = [
-                s.name for s in layout.with_role("frozen") if current.layout[s.name].covers(s)
-            ]
-            known = Edition(current.layout, values={name: current.values[name] for name in frozen})
+    def _moves(
+        self, new: QuantisedModel, target: Holding, held: int | None
+    ) -> tuple[Offset, list[list[Any]]]:
+        """The rounds that the client missed in a subspace, if the log has them all."""
+        version = self._shared.version
+        if not new.walk:
+            return Offset.NONE, []
+        if held is not None and held >= max(version.logged_after, version.branched_at):
+            walk, log = Offset.FROM_HELD, [entry for entry in version.log if entry.version > held]
+        elif not version.logged_after:
+            walk, log = Offset.NONE, list(version.log)
         else:
-            known = read_edition(past.offsets, past.layout, self._origins_only(past.layout))
-            known = Edition(past.layout, offsets=known.offsets, values=past.values)
-        known = known.moved_to(layout)
-        return Edition(layout, self._shared.origins, known.offsets, known.values)
+            return Offset.WHOLE, []
+        return walk, [
+            [e.round, None if e.selection == target.selection else e.selection, e.moves]
+            for e in log
+        ]
 
-    def _origins_only(self, layout: Layout) -> Edition:
-        return Edition(layout, self._shared.whole.move(self._shared.origins, layout))
+    def _grid_at(self, version: int, layout: Layout) -> dict[str, Quantised]:
+        past = self._history.get(version)
+        if past is None:
+            return {}
+        reader, grid = Reader(past.coded), {}
+        for slot in map(past.layout.__getitem__, past.names):
+            offset = read_quantised(reader, slot.real_shape)
+            grid[slot.name] = Quantised(offset.step, slot.move(offset.integers, layout[slot.name]))
+        return grid
 
     def _remember(self) -> None:
-        number, edition = self._shared.version.number, self._shared.version.edition
-        grid = Edition(edition.layout, edition.origins, edition.offsets)
-        offsets = write_edition(grid, Edition(edition.layout, edition.origins), hurry=True)
-        self._history[number] = _Past(edition.layout, offsets, edition.without_trained().values)
+        version, writer = self._shared.version, Writer(hurry=True)
+        for offset in version.quantised.grid.values():
+            write_quantised(writer, offset)
+        names = list(version.quantised.grid)
+        self._history[version.number] = _PastGrid(version.layout, names, writer.finish())
         self._parcels.clear()
         while len(self._history) > 1 and (
             len(self._history) > _MAX_VERSIONS
-            or sum(past.size() for past in self._history.values()) > self._budget
+            or sum(len(past.coded) for past in self._history.values()) > self._budget
         ):
             del self._history[next(iter(self._history))]
+
+
+def _renamed(by_client: dict[str, Any], successors: Mapping[str, str]) -> dict[str, Any]:
+    return {new: by_client[old] for old, new in successors.items() if old in by_client}

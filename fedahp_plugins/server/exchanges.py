@@ -6,28 +6,37 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
-from fedahp_plugins.codec.lazy import Lazy, by_name, peek
+from torch import Tensor
+
+from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.lazy import Lazy, by_name
+from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.errors import MessageError, PluginError
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.protocol.frame import Kind, seal
 from fedahp_plugins.protocol.messages import (
+    ANY_VERSION,
     LIFE_BYTES,
-    ORIGINS_ONLY,
     DownloadHeader,
     Header,
     PreviewHeader,
     RevisionHeader,
     ScoreHeader,
     UploadHeader,
+    tensor_seed,
 )
-from fedahp_plugins.protocol.updates import read_update
-from fedahp_plugins.server.downloads import Downloads, Holding
+from fedahp_plugins.protocol.updates import Projected, read_tensors, read_update, write_tensors
+from fedahp_plugins.server.downloads import Downloads, Holding, Names
 from fedahp_plugins.server.run import Run
 from fedahp_plugins.server.shared_model import SharedModel
 from fedahp_plugins.values import Broadcast, ClientId, Purpose, Receipt, Update
+
+#: Beyond this, a round's uploads are decoded again to be summed: memory must not follow the cohort.
+_MAX_DECODED_BYTES = 1 << 26
+_Entries = dict[str, Tensor | Projected]
 
 
 @dataclass(frozen=True)
@@ -36,49 +45,64 @@ class _Sent:
 
     plan: Broadcast
     target: Holding
+    start: Names
     round: int
     length: int
     time: float
+
+
+@dataclass(frozen=True)
+class _Upload:
+    receipt: Receipt
+    target: Holding
+    data: bytes
+    #: What checking it decoded, if there was room to keep that.
+    decoded: _Entries | None
 
 
 class Exchanges:
     """Clients go by the text of their ids, so 7 and "7" are one client on every host."""
 
     def __init__(self, run: Run, shared: SharedModel, plugins: Plugins, run_id: bytes) -> None:
-        self._run, self._plugins = run, plugins
+        self._run, self._shared, self._plugins = run, shared, plugins
         self._run_id = run_id + os.urandom(LIFE_BYTES)
-        self.downloads = Downloads(shared)
+        self.downloads = Downloads(shared, run.config.start == "held")
         self._float32_bytes = 4 * sum(slot.size for slot in shared.whole.values())
         self._awaited: dict[str, _Sent] = {}
-        self._uploads: dict[str, tuple[Receipt, Holding, bytes]] = {}
-        self.scores: dict[str, tuple[int, dict[str, float]]] = {}
+        self._uploads: dict[str, _Upload] = {}
+        self._decoded_bytes = 0
+        self.scores: dict[str, tuple[float, dict[str, float]]] = {}
 
     @property
     def receipts(self) -> list[Receipt]:
-        return [self._uploads[key][0] for key in sorted(self._uploads)]
+        return [self._uploads[key].receipt for key in sorted(self._uploads)]
 
     def send(self, client_ids: Sequence[ClientId], purpose: Purpose) -> bytes:
         """One payload that serves all of these clients."""
         holdings = [self.downloads.holdings.get(str(client)) for client in client_ids]
+        starts = [self.downloads.start_of(str(client)) for client in client_ids]
         with self._run.undone_on_error(), self._run.timed():
             plans = [
                 self._plan(c, purpose, held) for c, held in zip(client_ids, holdings, strict=True)
             ]
             targets = [self.downloads.target(plan.kept) for plan in plans]
             if len(plans) > 1 and all(_alike(plan, plans[0]) for plan in plans):
-                payload = self._download(plans[0], _common(holdings), targets[0], None)
+                starts = [Names.intersection(*starts)] * len(plans)
+                payload = self._download(plans[0], _common(holdings), targets[0], starts[0], None)
             else:
                 parts = {
-                    str(plan.client_id): self._download(plan, held, target, plan.client_id)
-                    for plan, held, target in zip(plans, holdings, targets, strict=True)
+                    str(plan.client_id): self._download(plan, *rest, plan.client_id)
+                    for plan, rest in zip(
+                        plans, zip(holdings, targets, starts, strict=True), strict=True
+                    )
                 }
                 payload = seal(Kind.BUNDLE, parts) if len(parts) > 1 else parts.popitem()[1]
-        for plan, target in zip(plans, targets, strict=True):
+        for plan, target, start in zip(plans, targets, starts, strict=True):
             key = str(plan.client_id)
-            self.downloads.holdings.pop(key, None)  # unknown until it answers
-            lean = replace(plan, settings=dict.fromkeys(plan.settings))
+            self.downloads.note_sent(key)
+            lean = replace(plan, settings=dict.fromkeys(plan.settings), tensors={}, noise={})
             self._awaited[key] = _Sent(
-                lean, target, self._run.round, len(payload), time.monotonic()
+                lean, target, start, self._run.round, len(payload), time.monotonic()
             )
             self._run.traffic.down += len(payload)
             self._run.traffic.float32 += self._float32_bytes
@@ -94,10 +118,7 @@ class Exchanges:
                 "for. A plugin must put its note under its own name."
             )
         with self._run.timed():
-            update = self._open(upload, sent.target, client_id)
-            for tensors in update.deltas, update.buffers:
-                for name in tensors:
-                    peek(tensors, name)  # raises now what aggregation would meet
+            decoded = self._check(upload, sent.target)
         receipt = Receipt(
             client_id=client_id,
             num_examples=header.num_examples,
@@ -111,7 +132,7 @@ class Exchanges:
             bytes_up=len(upload),
             kept=sent.plan.kept,
         )
-        self._uploads[str(client_id)] = receipt, sent.target, bytes(upload)
+        self._uploads[str(client_id)] = _Upload(receipt, sent.target, bytes(upload), decoded)
         self._run.traffic.float32 += self._float32_bytes
         self._settle(client_id, header, len(upload))
 
@@ -136,11 +157,11 @@ class Exchanges:
 
     def updates(self) -> Iterator[Update]:
         for key in sorted(self._uploads):
-            receipt, target, upload = self._uploads[key]
-            yield self._open(upload, target, receipt.client_id)
+            yield self._open(self._uploads[key])
 
     def close_round(self) -> None:
         self._awaited, self._uploads, self.scores = {}, {}, {}
+        self._decoded_bytes = 0
 
     def _plan(self, client_id: ClientId, purpose: Purpose, held: Holding | None) -> Broadcast:
         plan = Broadcast(client_id, purpose, held.version if held else None)
@@ -148,9 +169,14 @@ class Exchanges:
         return plan
 
     def _download(
-        self, plan: Broadcast, held: Holding | None, target: Holding, addressee: ClientId | None
+        self,
+        plan: Broadcast,
+        held: Holding | None,
+        target: Holding,
+        start: Names,
+        addressee: ClientId | None,
     ) -> bytes:
-        parcel = self.downloads.parcel(held, target, plan.send_weights)
+        parcel = self.downloads.parcel(held, target, plan.send_weights, start)
         header = DownloadHeader(
             run=self._run_id,
             round=self._run.round,
@@ -162,11 +188,28 @@ class Exchanges:
             names=parcel.names,
             selection=parcel.selection,
             settings=plan.settings,
+            form=int(self._shared.view.form),
+            coded=self._shared.coded,
+            wants_grad_norm=plan.wants_grad_norm,
+            moves=parcel.moves,
+            tensors=self._coded_tensors(plan, target, addressee),
         )
         try:
             return header.seal(parcel.body)
         except TypeError as error:
             raise PluginError(f"In the settings of {list(plan.settings)}, {error}.") from error
+
+    def _coded_tensors(
+        self, plan: Broadcast, target: Holding, addressee: ClientId | None
+    ) -> dict[str, bytes]:
+        if not plan.tensors:
+            return {}
+        run, layout = self._run, self.downloads.model_at(target).layout
+        seed = tensor_seed(run.config.seed, run.round, addressee)
+        return {
+            name: write_tensors(run.layout.move(tensors, layout), layout, plan.noise, seed + index)
+            for index, (name, tensors) in enumerate(plan.tensors.items())
+        }
 
     def _match(self, client_id: ClientId, header: Header, purpose: Purpose) -> _Sent:
         """The download that this reply answers."""
@@ -189,38 +232,81 @@ class Exchanges:
 
     def _settle(self, client_id: ClientId, header: ScoreHeader, length: int) -> None:
         key = str(client_id)
-        self.downloads.confirm(key, self._awaited.pop(key).target, header.remembered)
+        sent = self._awaited.pop(key)
+        self.downloads.confirm(key, sent.target, header.remembered, sent.start)
         self._run.traffic.up += length
 
-    def _open(self, upload: bytes, target: Holding, client_id: ClientId) -> Update:
-        """The upload, with each tensor decoded when it is read."""
+    def _check(self, upload: bytes, target: Holding) -> _Entries | None:
+        """Raise now what aggregation would meet."""
         header, body = UploadHeader.unseal(upload)
-        held = self.downloads.edition(target)
+        held, size = self.downloads.model_at(target), self._decoded_bytes
         masks = self._plugins.masks(held.layout, held.weights, header.notes)
-        decode = by_name(
-            partial(read_update, body, held.layout, masks, held.weights, header.rotation_seed)
+        decoded: _Entries | None = {}
+        for name, entry in self._read(header, body, held, masks)[1]:
+            size += (entry.coordinates if isinstance(entry, Projected) else entry).nbytes
+            decoded = None if size > _MAX_DECODED_BYTES else decoded
+            if decoded is not None:
+                decoded[name] = entry
+        self._read_tensors(header, held.layout)
+        if decoded is not None:
+            self._decoded_bytes = size
+        return decoded
+
+    def _open(self, upload: _Upload) -> Update:
+        """The upload, with each tensor made when it is read."""
+        header, body = UploadHeader.unseal(upload.data)
+        held = self.downloads.model_at(upload.target)
+        layout = held.layout
+        masks = self._plugins.masks(layout, held.weights, header.notes)
+        names, _ = self._read(header, body, held, masks)
+        entry = (
+            lru_cache(1)(by_name(lambda: self._read(header, body, held, masks)[1]))
+            if upload.decoded is None
+            else upload.decoded.__getitem__
         )
+
+        def tensor(name: str) -> Tensor:
+            if isinstance(found := entry(name), Projected):
+                return layout[name].from_real(found.subspace.spread(found.coordinates))
+            return found
+
         return Update(
-            client_id=client_id,
+            client_id=upload.receipt.client_id,
             round=header.round,
-            layout=held.layout,
+            layout=layout,
             num_examples=header.num_examples,
             loss=header.loss,
             grad_norm=header.grad_norm,
             seconds=header.seconds,
             metrics=header.metrics,
-            deltas=Lazy((s.name for s in held.layout.with_role("trained")), decode),
-            buffers=Lazy((s.name for s in held.layout.with_role("buffer", "exact")), decode),
+            deltas=Lazy(names, tensor),
+            buffers=Lazy((slot.name for slot in layout.with_role("buffer", "exact")), tensor),
             notes=header.notes,
             masks=masks,
+            tensors=self._read_tensors(header, layout),
+            projection=lambda name: found if isinstance(found := entry(name), Projected) else None,
         )
+
+    def _read(
+        self, header: UploadHeader, body: memoryview, held: QuantisedModel, masks: Tensors
+    ) -> tuple[list[str], Iterator[tuple[str, Tensor | Projected]]]:
+        seeds = header.rotation_seed, self._run.config.seed, header.round
+        return read_update(body, held.layout, masks, held.weights, seeds)
+
+    def _read_tensors(self, header: UploadHeader, layout: Layout) -> dict[str, Tensors]:
+        return {
+            name: read_tensors(data, layout, header.rotation_seed + 1 + index)
+            for index, (name, data) in enumerate(header.tensors.items())
+        }
 
 
 def _alike(first: Broadcast, second: Broadcast) -> bool:
     def content(plan: Broadcast) -> Any:
-        return seal(Kind.BUNDLE, [plan.settings, plan.kept, plan.send_weights])
+        return seal(
+            Kind.BUNDLE, [plan.settings, plan.kept, plan.send_weights, plan.wants_grad_norm]
+        )
 
-    return bool(content(first) == content(second))
+    return not (first.tensors or second.tensors) and bool(content(first) == content(second))
 
 
 def _common(holdings: Sequence[Holding | None]) -> Holding | None:
@@ -228,4 +314,4 @@ def _common(holdings: Sequence[Holding | None]) -> Holding | None:
     first = holdings[0]
     if first is None or any(not held or held.selection != first.selection for held in holdings):
         return None
-    return first if len(set(holdings)) == 1 else Holding(ORIGINS_ONLY, first.selection)
+    return first if len(set(holdings)) == 1 else Holding(ANY_VERSION, first.selection)

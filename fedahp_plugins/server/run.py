@@ -6,12 +6,12 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.lazy import Remade, peek
+from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.plugins import Plugins, copy_containers
 from fedahp_plugins.report import Event, RoundReport
 from fedahp_plugins.scoring import as_metrics, score_of
@@ -19,7 +19,7 @@ from fedahp_plugins.server.shared_model import SharedModel
 from fedahp_plugins.structure.channels import Channels, Kept
 from fedahp_plugins.structure.choice import choose_channels, widths_after
 from fedahp_plugins.structure.flops import FlopCount
-from fedahp_plugins.values import ClientId, Receipt
+from fedahp_plugins.values import ClientId, Publication, Receipt
 
 if TYPE_CHECKING:
     from fedahp_plugins.config import Config
@@ -45,6 +45,9 @@ class Progress:
     hold_pruning: str | None = None
     companions: dict[str, Tensors] = field(default_factory=dict)
     said_once: list[str] = field(default_factory=list)
+    totals: dict[str, int] = field(default_factory=dict)
+    #: Until the first upload is accepted: the reasons of each round that left clients out.
+    refusals: list[list[str]] = field(default_factory=list)
 
 
 class Run:
@@ -56,10 +59,11 @@ class Run:
         self.cohort: list[ClientId] = []
         self.receipts: list[Receipt] = []
         #: Each client's (loss, gradient norm), if the host made the second exchange for them.
-        self.previews: list[tuple[float | None, float]] = []
+        self.previews: list[tuple[float | None, float | None]] = []
         self.metrics: dict[str, float] = {}
         #: The user's last `evaluate`.
         self.evaluate: Callable[[Any], Any] | None = None
+        self.publication = Publication()
         self.traffic = Traffic()
         self.events: list[Event] = []
 
@@ -86,12 +90,13 @@ class Run:
         return self.progress.companions
 
     @property
-    def model(self) -> nn.Module:
-        return self._shared.module
+    def model(self) -> Any:
+        """The module, or copies of the arrays that the server was given in its place."""
+        return self._shared.view.model
 
     @property
     def example_inputs(self) -> Any:
-        return self._shared.inputs
+        return self._shared.view.inputs
 
     @property
     def version(self) -> int:
@@ -105,40 +110,44 @@ class Run:
     @property
     def published(self) -> Tensors:
         """The weights as clients get them: with the codec, rounded."""
-        return self._shared.version.edition.weights
+        return self.quantised.weights
 
     @property
-    def origins(self) -> Tensors:
-        """With the codec: the trained weights as the run started from them."""
-        return self._shared.version.edition.origins
+    def quantised(self) -> QuantisedModel:
+        """The published weights in their parts."""
+        return self._shared.version.quantised
+
+    @property
+    def unlabelled(self) -> bool:
+        """Whether the server has plain arrays, of which any may be a running statistic."""
+        return bool(self._shared.view.form)
 
     @property
     def learned(self) -> Tensors:
-        """With the codec: each trained tensor's change since the start, up to a factor."""
-        return {name: q.integers for name, q in self._shared.version.edition.offsets.items()}
+        """With the codec: each quantised tensor's change since the start."""
+        model = self.quantised
+        return Remade(model.grid | model.walk, lambda n: peek(model.weights, n) - model.base[n])
 
     @property
     def layout(self) -> Layout:
         return self._shared.layout
 
     @property
-    def tables(self) -> list[str]:
-        """The embedding tables that the codec rounds."""
-        return list(self._shared.tables)
-
-    @property
     def flops(self) -> FlopCount:
-        return self._shared.flops
+        return self._shared.view.flops
 
     @property
     def channels(self) -> Channels:
-        return self._shared.channels
+        return self._shared.view.channels
 
     @property
     def kept(self) -> Kept:
         """The channels left in each group that can shrink, by their numbers in the whole model."""
         cut = self._shared.version.kept
         return {n: cut.get(n, list(range(g.width))) for n, g in self.channels.groups.items()}
+
+    def plugins_with(self, hook: str) -> list[Any]:
+        return self._plugins.having(hook)
 
     def say(self, kind: str, message: str, once: bool = False, **details: Any) -> None:
         """Put an event in the next report, and in the Python log."""
@@ -182,7 +191,7 @@ class Run:
 
     def roll_back(self, before: Mapping[str, Any], reason: str) -> None:
         """Go back to exactly the model that `before` holds."""
-        old = replace(self._shared.parse(before), number=self.version + 1)
+        old = self._shared.version.back_to(self._shared.parse(before))
         self._change_shape(lambda: self._shared.adopt(old))
         self.say("restore", f"went back to the model before the prune: {reason}", kept=self.kept)
 
@@ -198,7 +207,7 @@ class Run:
             if before is not None:
                 old = self._shared.parse(before)
                 self._shared.reshape(old.kept, fill=old) if regrown else self._shared.adopt(old)
-            return score_of(as_metrics(self.evaluate(self._shared.copy())), self.config)
+            return score_of(as_metrics(self.evaluate(self._shared.view.copy())), self.config)
         finally:
             if self._shared.version is not current:
                 self._shared.adopt(current)
@@ -220,6 +229,8 @@ class Run:
             server_seconds=self.traffic.server_seconds,
             train_seconds=max((r.train_seconds for r in self.receipts), default=0.0),
             events=tuple(self.events),
+            noise=self.publication.noise,
+            noise_cost=self.publication.noise_cost,
         )
 
     @contextmanager
@@ -231,7 +242,8 @@ class Run:
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         version, events = self._shared.version, list(self.events)
-        progress = Progress(**copy_containers(vars(self.progress)))
+        progress = Progress(**copy_containers(vars(self.progress) | {"scores": ()}))
+        progress.scores = list(self.scores)  # its entries never change, and it grows with the run
         try:
             with self._plugins.undone_on_error():
                 yield
@@ -259,7 +271,7 @@ class Run:
             self.companions[name] = old.move(tensors, self.layout)
 
     def _parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.model.parameters())
+        return self._shared.view.parameters
 
     def _describe_size(self) -> str:
         flops = "" if self.flops.total is None else f" and {self.flops.total:,} FLOPs"

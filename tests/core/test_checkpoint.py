@@ -59,13 +59,13 @@ def test_a_loop_and_a_bare_server_open_each_others_checkpoints(tmp_path):
     assert support.server(support.mlp(norm=True), checkpoint=tmp_path / "a").run.round == 4
 
 
-def test_a_local_tensor_that_cannot_be_stored_does_not_spoil_the_checkpoint(tmp_path):
+def test_a_complex_local_tensor_is_in_the_checkpoint(tmp_path):
     model = support.mlp()
     model.register_buffer("phase", torch.ones(2, dtype=torch.complex64))
     options = {"local_keys": ["phase", "2.bias"], "checkpoint": tmp_path / "a"}
     go_on(support.federation(model, **options), 1)
     resumed = support.federation(model, **options)
-    assert list(resumed.local_states["0"]) == ["2.bias"]
+    assert list(resumed.local_states["0"]) == ["phase", "2.bias"]
     assert go_on(resumed, 2).server.run.round == 2
 
 

@@ -17,7 +17,7 @@ import fedahp_plugins as ahp
         ({"alpha": float("nan")}, "'alpha'"),
         ({"seed": True}, "'seed'"),
         ({"patience": 2.5}, "'patience'"),
-        ({"metric": "f1"}, "metric_goal"),
+        ({"metric": "hit_rate"}, "metric_goal"),
         ({"bounds": "now"}, "'previous' or 'current'"),
         ({"method": "stc", "codec": True}, "own downloads"),
     ],

@@ -45,7 +45,7 @@ def test_a_read_keeps_its_tensor_and_a_peek_does_not():
 
 
 def test_reading_the_first_weights_does_not_keep_them():
-    weights = support.server().run.weights
+    weights = support.server(support.mlp(64)).run.weights
     assert weights["0.weight"] is not weights["0.weight"]
     support.assert_same(view(weights), weights)
 

@@ -185,7 +185,7 @@ def test_it_converges_when_a_third_of_all_messages_go_wrong(method):
 
 def test_one_absurd_client_does_not_steer_the_others_prefixes():
     def bounds(loss):
-        server = support.server()
+        server = support.server(rho_max=0.5)
         server.begin_round(range(7))
         for name in range(7):
             client, value = ahp.Client(), loss if name == 6 else 1 + name / 10
@@ -229,7 +229,8 @@ def test_clients_scores_drive_the_trigger_and_confirm_what_they_hold():
             value = 1e9 if name == 2 and score == 0.3 else score
             server.receive_score(name, client.send_score(value, num_examples=10))
     assert reports[0].accuracy is None
-    assert reports[1].accuracy < 0.6
+    assert reports[1].accuracy == pytest.approx(1e9 / 3)
+    assert server.run.scores[0][1] < 0.6
     assert reports[2].accuracy == pytest.approx(0.6)
     assert "prune" in support.kinds(reports[6])
     server.begin_round([0])

@@ -24,7 +24,7 @@ def checksums(tensors):
 
 
 def held_by(client):
-    return client._held.edition.weights
+    return client._held.model.weights
 
 
 def wide():

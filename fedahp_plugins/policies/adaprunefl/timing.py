@@ -16,7 +16,7 @@ MEMORY = 6
 
 class Reply(NamedTuple):
     work: float  # as a share of the unpruned model's
-    num_examples: int
+    num_examples: float
     train_seconds: float
     other_seconds: float
     num_bytes: int

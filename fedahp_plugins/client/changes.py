@@ -1,0 +1,55 @@
+"""What training did to the weights that a client received."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedahp_plugins.codec import heap
+from fedahp_plugins.codec.arrays import Arrays, as_tensors
+from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.lazy import Lazy, peek
+from fedahp_plugins.errors import MessageError
+
+_TRIMS_PER_PASS = 6
+
+
+def changes(
+    layout: Layout, arrays: Arrays, received: Tensors, partial: bool
+) -> tuple[Tensors, Tensors, float]:
+    """The deltas, the buffers, and the deltas' norm."""
+    given = as_tensors(arrays, layout)
+    for slot in layout.values() if partial else ():
+        if slot.name not in given:
+            alias = next((name for name in slot.aliases if name in given), None)
+            given[slot.name] = given[alias] if alias else peek(received, slot.name).to(slot.dtype)
+    trained = layout.gather(given)
+
+    def start(name: str) -> Tensor:
+        """A half-precision model started from rounded weights, and that rounding is no update."""
+        return peek(received, name).to(layout[name].dtype).to(trained[name].device)
+
+    names = [
+        slot.name
+        for slot in layout.with_role("trained", "frozen")
+        if slot.role == "trained" or not torch.equal(trained[slot.name], start(slot.name))
+    ]
+    trim_at = set(names[:: len(names) // _TRIMS_PER_PASS + 1])
+
+    def delta(name: str) -> Tensor:
+        if name in trim_at:  # a pass that keeps a little of each delta leaves gaps
+            heap.trim(layout)
+        return (trained[name].to(layout[name].sum_dtype) - start(name)).contiguous()
+
+    # A large model's are made again at each read, which trades time for memory.
+    deltas = Lazy(names, delta) if heap.is_large(layout) else {n: delta(n) for n in names}
+    buffers = {slot.name: trained[slot.name] for slot in layout.with_role("buffer", "exact")}
+    norm = math.hypot(*(float(torch.linalg.vector_norm(peek(deltas, n))) for n in names))
+    if not math.isfinite(norm):
+        raise MessageError(
+            "The trained weights hold NaN or infinity, so training diverged, and nothing was "
+            "sent. Lower the learning rate, or check this client's data."
+        )
+    return deltas, buffers, norm

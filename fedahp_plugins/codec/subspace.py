@@ -1,0 +1,151 @@
+"""A random subspace that a whole cohort shares: give the entries random signs, and fold them.
+
+Entry i goes to coordinate i mod width. Spreading the coordinates back with the same signs gives
+the vector plus white noise of (size / width - 1) times its energy. The mean of the clients'
+coordinates is that of the mean update, so the same few numbers serve both directions.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedahp_plugins.codec.entropy import Reader, Writer, damaged
+from fedahp_plugins.codec.layout import Layout, Slot
+from fedahp_plugins.codec.tensors import CHUNK, Quantised, narrow, reach, read_step, write_step
+
+#: float32 holds every integer below this with a bit to spare.
+_MAX_INTEGER = 1 << 23
+
+
+@dataclass(frozen=True)
+class Subspace:
+    seed: int
+    size: int
+    width: int
+
+    @classmethod
+    def of(cls, slot: Slot, width: int, run_seed: int, round_number: int) -> Subspace:
+        seed = zlib.crc32(f"{run_seed}/{round_number}/{slot.name}".encode())
+        return cls(seed, math.prod(slot.real_shape), width)
+
+    def project(self, tensor: Tensor) -> Tensor:
+        coordinates = tensor.new_zeros(self.width)
+        for part, signs in self._rows(tensor.reshape(-1)):
+            coordinates[: part.shape[1]] += (part * signs).sum(0)
+        return coordinates
+
+    def spread(self, coordinates: Tensor, onto: Tensor | None = None) -> Tensor:
+        """The flat vector that has these coordinates, added to `onto` in place if given."""
+        vector = coordinates.new_zeros(self.size) if onto is None else onto.view(-1)
+        for part, signs in self._rows(vector):
+            part.addcmul_(signs, coordinates[: part.shape[1]].to(part.dtype))
+        return vector
+
+    def _rows(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The vector in rows of `width`. Each row's signs are the last one's, shifted by one."""
+        count, rest = divmod(self.size, self.width)
+        words = np.random.PCG64(self.seed).random_raw((count + self.width) // 64 + 1)
+        bits = torch.from_numpy(np.unpackbits(words.astype("<u8").view(np.uint8)))
+        signs = (1 - 2 * bits.to(vector)).as_strided((count + 1, self.width), (1, 1))
+        rows = vector[: self.size - rest].view(count, self.width)
+        at_once = max(CHUNK // self.width, 1)
+        yield from zip(rows.split(at_once), signs[:count].split(at_once), strict=True)
+        if rest:
+            yield vector[None, -rest:], signs[count:, :rest]
+
+
+def width_for(size: int, ratio: float) -> int:
+    """About size / ratio, but sharing no factor with it: else a coordinate keeps to one column."""
+    width = math.ceil(size / ratio)
+    while math.gcd(width, size) > 1:
+        width += 1
+    return width
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """A round's change to one tensor: `unit * multiple * integers` are its coordinates."""
+
+    subspace: Subspace
+    #: A power of two that never grows, so that all moves add up exactly.
+    unit: float
+    multiple: int
+    integers: Tensor
+
+    @classmethod
+    def rounded(
+        cls, subspace: Subspace, coordinates: Tensor, step: float, walk: Quantised | None
+    ) -> Move:
+        extent = reach(coordinates) + (walk.step * reach(walk.integers) if walk else 0)
+        unit = 2.0 ** math.floor(math.log2(max(step / 2, 4 * extent / _MAX_INTEGER, 1e-37)))
+        unit = min(unit, walk.step) if walk else unit
+        multiple = max(round(step / unit), 1)
+        integers = (coordinates / (unit * multiple)).round_().clamp_(-1e6, 1e6)
+        return cls(subspace, unit, multiple, narrow(integers))
+
+    def coordinates(self) -> Tensor:
+        return self.integers.float() * (self.unit * self.multiple)
+
+
+def fits(walk: Quantised | None, move: Move) -> bool:
+    return _extent(walk, [move]) < _MAX_INTEGER
+
+
+def advance(walk: Quantised | None, moves: Sequence[tuple[Slot, Move]], slot: Slot) -> Quantised:
+    """`walk`, laid out as `slot`, after moves that were each made in their own layout."""
+    unit, extent = moves[-1][1].unit, _extent(walk, [move for _, move in moves])
+    if not extent < 1 << 31:
+        raise damaged("its steps add up to more than a tensor can hold")
+    dtype = torch.int16 if extent < 1 << 15 else torch.int32
+    total = torch.zeros(slot.real_shape, dtype=dtype)
+    if walk:
+        total.add_(walk.integers, alpha=min(round(walk.step / unit), max(int(extent), 1)))
+    for source, move in moves:
+        units = (move.integers.long() * round(move.multiple * move.unit / unit)).to(dtype)
+        if source.covers(slot) and slot.covers(source):
+            move.subspace.spread(units, onto=total)
+        else:
+            total += source.move(move.subspace.spread(units).view(source.real_shape), slot)
+    return Quantised(unit, narrow(total))
+
+
+def _extent(walk: Quantised | None, moves: Sequence[Move]) -> float:
+    """A bound on the integers after these moves, in the last one's unit."""
+    total = sum(move.unit * move.multiple * reach(move.integers) for move in moves)
+    return (total + (walk.step * reach(walk.integers) if walk else 0)) / moves[-1].unit
+
+
+def write_moves(layout: Layout, moves: dict[str, Move]) -> bytes:
+    writer = Writer()
+    writer.flags(np.array([name in moves for name in layout]))
+    for move in (moves[name] for name in layout if name in moves):
+        writer.number(move.subspace.width)
+        write_step(writer, move.unit)
+        writer.number(move.multiple)
+        writer.integers(move.integers.numpy())
+    return writer.finish()
+
+
+def read_moves(data: bytes, layout: Layout, run_seed: int, round_number: int) -> dict[str, Move]:
+    reader, moves = Reader(data), {}
+    for slot, moved in zip(layout.values(), reader.flags(len(layout)), strict=True):
+        if moved:
+            subspace = read_subspace(reader, slot, run_seed, round_number)
+            unit, multiple = read_step(reader), reader.number()
+            integers = torch.from_numpy(reader.integers(subspace.width))
+            moves[slot.name] = Move(subspace, unit, multiple, integers)
+    return moves
+
+
+def read_subspace(reader: Reader, slot: Slot, run_seed: int, round_number: int) -> Subspace:
+    subspace = Subspace.of(slot, reader.number(), run_seed, round_number)
+    if not 0 < subspace.width <= subspace.size:
+        raise damaged("a subspace is wider than its tensor")
+    return subspace
