@@ -1,4 +1,4 @@
-"""The server's side of FedML's rounds, the same in the simulator and over gRPC."""
+"""The server's side of FedML's rounds, the same in the simulator and across silos."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.inputs import example_inputs
 from fedahp_fedml.job import Job
 from fedahp_fedml.weights import Weights
+from fedahp_plugins.server.checkpoint import Attachment
+from fedahp_plugins.structure.export import export_or_warn
+from fedahp_plugins.structure.local import Received
 
 logger = logging.getLogger("fedahp")
 
@@ -25,17 +29,22 @@ class Coordinator:
         users: Sequence[Weights],
         test: Callable[[], Any],
         plugins: Iterable[object] = (),
+        attachment: Attachment | None = None,
     ) -> None:
         self._args, self._users, self._test = job.args, users, test
-        model, config, inputs = users[0].model, job.config, job.example_inputs
+        first, config = users[0], job.config
         if withheld := [pattern for user in users for pattern in user.withheld]:
             config = config.replace(local_keys=(*config.local_keys, *dict.fromkeys(withheld)))
-        if inputs is None:
-            inputs = example_inputs(job.data, model)
-        self.server = ahp.Server(model, inputs, config, [*job.plugins, *plugins])
-        self._inputs, self._export = inputs, job.export
+        self.inputs = example_inputs(job, first.model)
+        self.server = ahp.Server(
+            first.model if first.of_model else first.state(),
+            self.inputs if first.of_model else None,
+            config,
+            [*job.plugins, *plugins],
+            attachment=attachment,
+        )
         self.reports: list[ahp.RoundReport] = []
-        self._tested_version: int | None = None
+        self._export, self._tested = job.export, False
 
     @property
     def rounds_ended(self) -> int:
@@ -46,40 +55,35 @@ class Coordinator:
         self._args.round_idx = self.rounds_ended
         self.server.begin_round(cohort)
 
-    def receive(self, client_id: ahp.ClientId, reply: bytes | str, seconds: float) -> None:
-        """Take an upload, or a client's reason for having none."""
-        if isinstance(reply, bytes):
-            try:
-                self.server.receive(client_id, reply, seconds)
-                return
-            except ahp.FedAHPError as error:
-                reply = str(error)
-        message = f"client {client_id} is left out of this round: {reply}"
-        self.server.run.say("left-out", message, client=client_id)
-        logger.warning(message)
-
     def end_round(self) -> None:
         self.reports.append(self.server.end_round(self._evaluate))
         logger.info("%s", self.reports[-1])
 
     def finish(self) -> None:
         """Leave the final model with the user. A late prune or its undoing needs another test."""
-        model = self.server.finish()
-        if self.server.run.version != self._tested_version:
-            self._args.round_idx = self._args.comm_round - 1
+        self._args.round_idx = self._args.comm_round - 1
+        model = self.server.finish(self._evaluate)
+        held = self._users[0].state()
+        if not self._tested or not all(
+            torch.equal(tensor.to(held[name]), held[name])
+            for name, tensor in self._shared(model).items()
+        ):
             self._evaluate(model)
-        if self._export:
-            try:
-                ahp.export_model(model, self._inputs, self._export)
-            except ahp.ModelError as error:  # the weights are saved, and clients await the model
-                logger.warning("%s", error)
 
-    def _evaluate(self, model: nn.Module) -> Any:
-        layout = self.server.run.layout
+    def export(self) -> None:
+        """The server's model knows its untrained local layers. Other tensors need the user's."""
+        if self._export:
+            model = self.server.model if self._users[0].of_model else self._users[0].model
+            export_or_warn(model, self.inputs, self._export)
+
+    def _evaluate(self, model: Any) -> Any:
         for user in self._users:
-            user.load(layout.state_dict(model.state_dict()))
+            user.load(self._shared(model))
         index, args = self._args.round_idx, self._args
-        if index % args.frequency_of_the_test and index != args.comm_round - 1:
-            return None
-        self._tested_version = self.server.run.version
-        return self._test()
+        self._tested = not index % args.frequency_of_the_test or index == args.comm_round - 1
+        return self._test() if self._tested else None
+
+    def _shared(self, model: Any) -> Received:
+        state = model.state_dict() if isinstance(model, nn.Module) else model
+        run = self.server.run
+        return Received(run.layout.state_dict(state), run.channels.local(run.kept))

@@ -6,33 +6,27 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from fedml.core import ServerAggregator
 from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.job import Dataset, Job
 
 _BACKENDS = {"simulation": ["sp"], "cross_silo": ["GRPC", "MQTT_S3"]}
-_NEEDS_WEIGHTS = "works on each client's whole weights, and we send only compressed updates"
 _SWITCHES = {
-    "enable_dp": f"differential privacy {_NEEDS_WEIGHTS}",
-    "enable_fhe": f"homomorphic encryption {_NEEDS_WEIGHTS}",
-    "enable_defense": f"a defence {_NEEDS_WEIGHTS}",
-    "enable_attack": f"a simulated attack {_NEEDS_WEIGHTS}",
-    "enable_contribution": f"contribution assessment {_NEEDS_WEIGHTS}",
+    "enable_dp": (
+        "its guarantee covers only what FedML adds noise to, and our precision, prunes and reports "
+        "also depend on the clients' data"
+    ),
+    "enable_fhe": "encrypted weights can be neither compressed nor pruned",
+    "enable_contribution": "it would value clients by updates that we have rounded",
     "use_customized_hierarchical": "a silo's other processes would not follow a prune",
     "using_mlops": "our rounds do not report to FedML's cloud platform",
 }
-_AGGREGATION_STEPS = "on_before_aggregation", "aggregate", "on_after_aggregation"
 
 
-def refuse_unserved(
-    args: Any, config: ahp.Config, dataset: Any, model: Any, aggregator: Any, flow: Any
-) -> None:
+def refuse_unserved(args: Any, config: ahp.Config, dataset: Any, model: Any, flow: Any) -> None:
     """Raise one error that lists every problem."""
-    _refuse(
-        [*_of_mode(args), *_of_options(args, config), *_of_parts(dataset, model, aggregator, flow)]
-    )
+    _refuse([*_of_mode(args), *_of_options(args, config), *_of_parts(dataset, model, flow)])
 
 
 def refuse_state_that_cannot_move(job: Job, server: ahp.Server) -> None:
@@ -97,11 +91,6 @@ def _of_options(args: Any, config: ahp.Config) -> Iterator[str]:
     for name, reason in _SWITCHES.items():
         if getattr(args, name, False):
             yield f"{name} is on, but {reason}. Turn it off."
-    if config.bounds == "current":
-        yield (
-            "bounds is 'current', which needs a second exchange in each round, and FedML has one. "
-            "Use previous."
-        )
     if config.num_rounds != args.comm_round:
         yield (
             f"num_rounds is {config.num_rounds}, but comm_round ({args.comm_round}) decides when "
@@ -109,18 +98,10 @@ def _of_options(args: Any, config: ahp.Config) -> Iterator[str]:
         )
 
 
-def _of_parts(dataset: Any, model: Any, aggregator: Any, flow: Any) -> Iterator[str]:
+def _of_parts(dataset: Any, model: Any, flow: Any) -> Iterator[str]:
     if flow is not None:
         yield "An algorithm_flow sends its own messages, which we never see. Use a trainer."
     if not isinstance(model, nn.Module):
         yield f"The model is a {type(model).__name__}, and we need PyTorch. Pass an nn.Module."
     if not isinstance(dataset, list | tuple) or len(dataset) != len(Dataset._fields):
         yield "The data set is not FedML's list of eight. Pass the first value of fedml.data.load."
-    for step in _AGGREGATION_STEPS if aggregator is not None else ():
-        if getattr(getattr(aggregator, step), "__func__", None) is not getattr(
-            ServerAggregator, step
-        ):
-            yield (
-                f"{type(aggregator).__name__} overrides {step}, which would never run, since our "
-                "server aggregates. Remove it, or move its logic to a plugin's on_aggregate hook."
-            )

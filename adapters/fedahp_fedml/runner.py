@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedml import FedMLRunner
+from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.coordinator import Coordinator
@@ -41,8 +42,8 @@ class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
                 args, device, dataset, model, client_trainer, server_aggregator, algorithm_flow
             )
             return
-        config, export = section
-        refuse_unserved(args, config, dataset, model, server_aggregator, algorithm_flow)
+        config, export = section.config, section.export
+        refuse_unserved(args, config, dataset, model, algorithm_flow)
         data = Dataset(*dataset)
         job = Job(args, device, data, model, config, export, example_inputs, tuple(plugins))
         # As in FedML, a process imports only its own mode, which is slow enough.
@@ -65,6 +66,16 @@ class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
     def server(self) -> ahp.Server | None:
         """None on a client, and when FedAHP is off."""
         return self._coordinator.server if self._coordinator else None
+
+    def site_model(self, client_id: int) -> nn.Module:
+        """After a simulation: the final shared weights with that client's local layers."""
+        if not hasattr(self.runner, "site_model"):
+            raise ahp.UsageError(
+                "Only FedAHP's simulator holds every client's local layers. Across silos, use the "
+                "model that you passed on that client."
+            )
+        model: nn.Module = self.runner.site_model(client_id)
+        return model
 
     @property
     def reports(self) -> list[ahp.RoundReport]:

@@ -1,22 +1,22 @@
-"""Turn the job's YAML section into a `Config`."""
+"""Find our section in the job's YAML."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 import fedahp_plugins as ahp
+from fedahp_plugins.hosting.settings import Settings, read_settings
 
 _KEY = "fedahp"
 _FORM = "Write it like this:\n\nfedahp_args:\n  fedahp:\n    method: fedahp"
 
 
-def read_section(args: Any) -> tuple[ahp.Config, str | None] | None:
-    """The options, and the folder to export to. None if there is no section, or it says "off"."""
+def read_section(args: Any) -> Settings | None:
+    """None if there is no section, or it says "off"."""
     for path in map(Path, getattr(args, "yaml_paths", ())):
         if path.is_file():
             _check_file(path, args)
@@ -29,19 +29,7 @@ def read_section(args: Any) -> tuple[ahp.Config, str | None] | None:
         section = {"method": section}
     if not isinstance(section, Mapping):
         raise ahp.ConfigError(f"'{_KEY}' is {section!r}, and not a mapping of options. {_FORM}")
-    if any(str(key).lower() == "method" and _is_off(value) for key, value in section.items()):
-        return None
-    options = {key: value for key, value in section.items() if str(key).lower() != "export"}
-    export = next((section[key] for key in section if key not in options), None)
-    if not isinstance(export, str | PathLike | None):
-        raise ahp.ConfigError(f"The option 'export' cannot be {export!r}. Name a folder.")
-    seed = getattr(args, "random_seed", 0)
-    config = ahp.Config.from_mapping(options, num_rounds=args.comm_round, seed=seed)
-    return config, str(export) if export else None
-
-
-def _is_off(method: object) -> bool:
-    return method is False or str(method).strip().lower() == "off"  # YAML reads off as false
+    return read_settings(section, num_rounds=args.comm_round, seed=getattr(args, "random_seed", 0))
 
 
 def _looks_ours(name: object) -> bool:

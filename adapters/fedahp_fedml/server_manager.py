@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import secrets
 import time
 from contextlib import suppress
@@ -18,14 +19,18 @@ from fedahp_fedml import envelopes, scores
 from fedahp_fedml.coordinator import Coordinator
 from fedahp_fedml.job import Job
 from fedahp_fedml.refusals import refuse_state_that_cannot_move
+from fedahp_fedml.rule import rules_of
 from fedahp_fedml.transports import attach_inbox
 from fedahp_fedml.weights import Weights
+from fedahp_plugins.hosting.replies import deliver
+from fedahp_plugins.hosting.turn import Reply
 
 
 @dataclass(frozen=True)
 class _Awaited:
     ticket: str
     since: float
+    is_second_try: bool
 
 
 class ServerManager(FedMLServerManager):  # type: ignore[misc]
@@ -35,8 +40,9 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         args = job.args
         aggregator = aggregator or create_server_aggregator(job.model, args)
         wrapped = scores.with_test_data(job, aggregator)
+        plugins = [*rules_of(job, aggregator), _Delivery(self)]
         self.coordinator = Coordinator(
-            job, [Weights(aggregator)], lambda: scores.aggregator_score(wrapped), [_Delivery(self)]
+            job, [Weights(aggregator)], lambda: scores.aggregator_score(wrapped), plugins
         )
         self._server = self.coordinator.server
         refuse_state_that_cannot_move(job, self._server)
@@ -46,8 +52,12 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         self._served: dict[int, int] = {}
         self._ids: dict[int, ahp.ClientId] = {}
         self._tokens: dict[int, str] = {}
+        #: Those that the server has yet to be given.
+        self._greetings: dict[int, bytes] = {}
         self._awaited: dict[int, _Awaited] = {}
         self._final: dict[int, bytes] = {}
+        #: FedML's number for the round in progress; after the last, the number of rounds.
+        self._index = 0
 
     def run(self) -> None:
         try:
@@ -55,7 +65,7 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         except BaseException as error:
             for rank in self.client_real_ids:
                 message = Message(MyMessage.MSG_TYPE_S2C_FINISH, self.rank, rank)
-                message.add_params(envelopes.KEY, f"{type(error).__name__}: {error}")
+                message.add_params(envelopes.REASON, envelopes.reason_for(error))
                 with suppress(Exception):  # it is gone, or never came
                     self.send_message(message)
             self.finish()
@@ -68,11 +78,16 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
             self._send_download(rank)
 
     def handle_message_client_status_update(self, message: Message) -> None:
-        if message.get(MyMessage.MSG_ARG_KEY_CLIENT_STATUS) == envelopes.FAILED:
+        rank, status = message.get_sender_id(), message.get(MyMessage.MSG_ARG_KEY_CLIENT_STATUS)
+        if status == envelopes.FAILED:
             raise ahp.FedAHPError(
-                f"The client of rank {message.get_sender_id()} failed, and FedML needs every "
-                f"process in every round. Mend it, and start again. {message.get(envelopes.KEY)}"
+                f"The client of rank {rank} failed, and FedML needs every process in every round. "
+                f"Mend it, and start again. {message.get(envelopes.REASON)}"
             )
+        if status == envelopes.UNREADABLE and self._answers(message):
+            self._send_again(rank, message.get(envelopes.REASON))
+        elif status == self.RUN_FINISHED_STATUS_FLAG:
+            self._awaited.pop(rank, None)
         super().handle_message_client_status_update(message)
 
     def process_online_status(self, status: str, message: Message) -> None:
@@ -83,31 +98,49 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
                 "Start it with FedAHPRunner, and the fedahp section in its YAML."
             )
         restarted = self._tokens.get(rank) != token  # one process says so more than once
-        self._tokens[rank] = token
+        if restarted:
+            self._tokens[rank] = token
+            self._greetings[rank] = base64.b64decode(message.get(envelopes.GREETING))
         if not self.is_initialized:
             super().process_online_status(status, message)
-        elif restarted and rank in self._awaited:
-            self._send_download(rank)
+        elif restarted:
+            self._server.forget(self._ids[rank])
+            if rank in self._awaited:
+                self._send_download(rank)
 
     def send_init_msg(self) -> None:
         self._go_on()
 
     def handle_message_receive_model_from_client(self, message: Message) -> None:
-        rank = message.get_sender_id()
-        if rank not in self._awaited or self._awaited[rank].ticket != message.get(envelopes.KEY):
-            return  # it answers a download from before a restart, and the right answer will follow
+        if self._answers(message):
+            self._take(message.get_sender_id(), message.get(MyMessage.MSG_ARG_KEY_MODEL_PARAMS))
+
+    def prepare_final_downloads(self) -> None:
+        self._final = {rank: self._download(rank) for rank in self._ids}
+
+    def _answers(self, message: Message) -> bool:
+        """False for the answer to a download that has been sent again since."""
+        awaited = self._awaited.get(message.get_sender_id())
+        return awaited is not None and awaited.ticket == message.get(envelopes.KEY)
+
+    def _take(self, rank: int, reply: Reply) -> None:
         seconds = self._inbox.arrival - self._awaited.pop(rank).since
-        reply = message.get(MyMessage.MSG_ARG_KEY_MODEL_PARAMS)
-        self.coordinator.receive(self._ids[rank], reply, seconds)
+        deliver(self._server, self._ids[rank], reply, seconds)
         if not self._awaited:
             self.coordinator.end_round()
             self._go_on()
 
-    def prepare_final_downloads(self) -> None:
-        self._final = {r: self._server.send_evaluation(c) for r, c in self._ids.items()}
+    def _send_again(self, rank: int, reason: str) -> None:
+        if not self._awaited[rank].is_second_try:
+            self._server.forget(self._ids[rank])
+            self._send_download(rank, is_second_try=True)
+        elif self._index < self.round_num:
+            self._take(rank, reason)
+        else:
+            raise ahp.FedAHPError(f"The client of rank {rank} lacks the final model. {reason}")
 
     def _go_on(self) -> None:
-        index = self.coordinator.rounds_ended
+        index = self._index = self.coordinator.rounds_ended
         # FedML draws the next cohort before it counts the round, so its first two are the same.
         cohort = self.aggregator.data_silo_selection(
             max(index - 1, 0), self.args.client_num_in_total, len(self.client_real_ids)
@@ -120,27 +153,30 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         self._ids = ids
         if index < self.round_num:
             self.coordinator.begin_round(list(ids.values()))
-            for rank in ids:
-                self._send_download(rank)
         else:
             self.coordinator.finish()
-            for rank, download in self._final.items():
-                self._post(rank, download, self.round_num, ticket="")
+            self.coordinator.export()
+        for rank in ids:
+            self._send_download(rank)
 
-    def _send_download(self, rank: int) -> None:
-        download = self._server.send(self._ids[rank])
-        self._awaited[rank] = _Awaited(secrets.token_hex(4), time.monotonic())
-        self._post(rank, download, self.args.round_idx, self._awaited[rank].ticket)
+    def _download(self, rank: int) -> bytes:
+        if rank in self._greetings:
+            self._server.greet(self._ids[rank], self._greetings.pop(rank))
+        send = self._server.send if self._index < self.round_num else self._server.send_evaluation
+        return send(self._ids[rank])
 
-    def _post(self, rank: int, download: bytes, index: int, ticket: str) -> None:
+    def _send_download(self, rank: int, is_second_try: bool = False) -> None:
+        download = self._final.pop(rank, None) or self._download(rank)
+        awaited = _Awaited(secrets.token_hex(4), time.monotonic(), is_second_try)
+        self._awaited[rank] = awaited
         first, later = (
             MyMessage.MSG_TYPE_S2C_INIT_CONFIG,
             MyMessage.MSG_TYPE_S2C_SYNC_MODEL_TO_CLIENT,
         )
-        message = Message(later if index else first, self.rank, rank)
+        message = Message(later if self._index else first, self.rank, rank)
         message.add_params(MyMessage.MSG_ARG_KEY_MODEL_PARAMS, download)
         message.add_params(MyMessage.MSG_ARG_KEY_CLIENT_INDEX, str(self._served[rank]))
-        message.add_params(envelopes.KEY, (ticket, index, self.round_num))
+        message.add_params(envelopes.KEY, (awaited.ticket, self._index, self.round_num))
         self.send_message(message)
 
 

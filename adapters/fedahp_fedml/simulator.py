@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import logging
-import time
-from collections.abc import Mapping
 from typing import Any
 
 import wandb
 from fedml.core import ClientTrainer
+from fedml.ml.aggregator.aggregator_creator import create_server_aggregator
 from fedml.simulation.sp.fedavg import FedAvgAPI
-from torch import Tensor, nn
+from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml import scores, silo
 from fedahp_fedml.coordinator import Coordinator
 from fedahp_fedml.job import Job
+from fedahp_fedml.rule import rules_of, switches_on_a_rule
 from fedahp_fedml.weights import Weights
+from fedahp_plugins.hosting.clients import Clients
+from fedahp_plugins.hosting.replies import deliver
 
 _WANDB_NAMES = {"accuracy": "Acc", "loss": "Loss", "precision": "Pre", "recall": "Rec"}
-#: Clients stay in memory as they are while they hold no more weights than this between them.
-_MAX_LIVE_WEIGHTS = 1 << 28
 
 
 class Simulator(FedAvgAPI):  # type: ignore[misc]
@@ -35,14 +35,12 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         self._weights = Weights(self._trainer)
         self._aggregator = scores.with_test_data(job, aggregator) if aggregator else None
         users = [Weights(aggregator), self._weights] if aggregator else [self._weights]
-        self.coordinator = Coordinator(job, users, self._test)
-        # The rest are compressed, which takes time, but a simulation can have thousands.
-        weights = sum(tensor.numel() for tensor in job.model.state_dict().values())
-        self._max_live = _MAX_LIVE_WEIGHTS // weights
-        self._live: dict[int, ahp.Client] = {}
-        self._stored: dict[int, bytes] = {}
-        self._initial_local = self._local_tensors()
-        self._local: dict[int, dict[str, Tensor]] = {}
+        if aggregator is None and switches_on_a_rule(job.args):
+            aggregator = create_server_aggregator(job.model, job.args)
+        rules = rules_of(job, aggregator) if aggregator else []
+        self._clients = Clients(self._weights.snapshot(), job.client_plugins)
+        self.coordinator = Coordinator(job, users, self._test, rules, self._clients)
+        self._server = self.coordinator.server
 
     def run(self) -> None:
         coordinator, args = self.coordinator, self.args
@@ -53,30 +51,32 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
             cohort = [int(client_id) for client_id in sampled]
             coordinator.begin_round(cohort)
             for client_id in cohort:
-                self._exchange(client_id, coordinator.server.send(client_id))
+                self._exchange(client_id)
             coordinator.end_round()
         coordinator.finish()
+        if self._job.export and self._clients.local.any_trained:
+            for key in self._clients.local.changed:
+                silo.export(self._job.export, self.site_model(key), coordinator.inputs, key)
+        else:
+            coordinator.export()
 
-    def _exchange(self, client_id: int, download: bytes) -> None:
+    def site_model(self, client_id: ahp.ClientId) -> nn.Module:
+        self._clients.local.require_known(client_id)
+        self._load_local(client_id)
+        model = ahp.copy_model(self._weights.model)
+        self._load_local(None)
+        return model
+
+    def _exchange(self, client_id: int) -> None:
         job, data = self._job, self._job.data
-        client, start = self._client(client_id), time.perf_counter()
+        turn, shared = self._clients.begin_turn(self._server, client_id)
         self._become(client_id)
-        self._weights.load(client.receive(download))
-        size = data.sizes[client_id]
-        reply = silo.train(job, self._trainer, client, data.local_train[client_id], size)
-        self.coordinator.receive(client_id, reply, time.perf_counter() - start)
-        self._local[client_id] = self._local_tensors()
-        if client_id not in self._live:
-            self._stored[client_id] = client.to_bytes()
-
-    def _client(self, client_id: int) -> ahp.Client:
-        plugins = self._job.client_plugins
-        if client_id in self._stored:
-            return ahp.Client.from_bytes(self._stored[client_id], plugins)
-        client = self._live.get(client_id) or ahp.Client(client_id, plugins)
-        if len(self._live) < self._max_live:
-            self._live[client_id] = client
-        return client
+        self._weights.load(shared)
+        batches, size = data.local_train[client_id], data.sizes[client_id]
+        reply = silo.train(job, self._weights, turn, batches, size, tell_loss=True)
+        if deliver(self._server, client_id, reply, turn.elapsed):
+            self._clients.local.keep(client_id, self._weights.read_local(turn.client.layout))
+        self._clients.end_turn(client_id)
 
     def _become(self, client_id: int) -> None:
         """One trainer and one model stand for every client in turn."""
@@ -85,26 +85,18 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         self._trainer.update_dataset(
             data.local_train[client_id], data.local_test[client_id], data.sizes[client_id]
         )
-        self._load_local(self._local.get(client_id, self._initial_local))
+        self._load_local(client_id)
 
-    def _load_local(self, tensors: Mapping[str, Tensor]) -> None:
-        self._job.model.load_state_dict(tensors, strict=False)
-
-    def _local_tensors(self) -> dict[str, Tensor]:
-        """What a client keeps to itself, and can change."""
-        layout = self.coordinator.server.run.layout
-        shared = {name for slot in layout.values() for name in (slot.name, *slot.aliases)}
-        return {
-            name: tensor.detach().to("cpu", copy=True)
-            for name, tensor in self._job.model.state_dict(keep_vars=True).items()
-            if name not in shared and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
-        }
+    def _load_local(self, client_id: ahp.ClientId | None) -> None:
+        self._weights.write_local(self._clients.local.of(client_id, self._server.run.layout))
 
     def _test(self) -> Any:
         on_clients = self._test_on_clients() if self._tester else None
-        self._load_local(self._initial_local)
+        self._load_local(None)
         on_server = scores.aggregator_score(self._aggregator) if self._aggregator else None
-        return on_clients if on_server is None else on_server
+        # The aggregator's model has no site's local layers, so its score is of no real model.
+        prefer_clients = on_server is None or (on_clients and self._clients.local.any_trained)
+        return on_clients if prefer_clients else on_server
 
     def _test_on_clients(self) -> dict[str, float]:
         """FedML's own version of this gives no result, and tests every client as client 0."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -11,6 +12,10 @@ import torch
 from torch import Tensor, nn
 
 import fedahp_plugins as ahp
+from fedahp_plugins.codec.layout import is_dense
+from fedahp_plugins.hosting.local import Entries, local_part
+from fedahp_plugins.hosting.optimizers import retarget
+from fedahp_plugins.structure.local import Received, follow_prune, write_local
 
 
 class Weights:
@@ -19,16 +24,17 @@ class Weights:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         given, held = owner.get_model_params(), self.model.state_dict()
-        if not isinstance(given, Mapping) or not all(
-            isinstance(value, Tensor) and name in held and value.shape == held[name].shape
-            for name, value in given.items()
-        ):
+        if not isinstance(given, Mapping) or not any(map(is_dense, given.values())):
             raise ahp.ModelError(
-                f"{type(owner).__name__}.get_model_params gives something other than tensors of "
-                "its model under their own names, so we cannot tell what to prune. Return "
-                "self.model.state_dict(), or a part of it."
+                f"{type(owner).__name__}.get_model_params gives no mapping of tensors, which is "
+                "what FedML's rounds exchange. Return self.model.state_dict(), or a part of it."
             )
-        self._names = list(given)
+        self.names = list(given)
+        #: False for tensors under other names, as PEFT gives its adapters. Those are not pruned.
+        self.of_model = all(
+            name in held and (not is_dense(value) or value.shape == held[name].shape)
+            for name, value in given.items()
+        )
         self._parameters = dict(self.model.named_parameters())
 
     @property
@@ -39,27 +45,46 @@ class Weights:
     @property
     def withheld(self) -> list[str]:
         """Patterns for `local_keys`: what `get_model_params` leaves out must never travel."""
+        if not self.of_model:
+            return []
         held = self.model.state_dict(keep_vars=True)
-        given = {id(held[name]) for name in self._names}  # a tied weight has several names
-        return [glob.escape(name) for name, tensor in held.items() if id(tensor) not in given]
+        given = {id(held[name]) for name in self.names}  # a tied weight has several names
+        return [glob.escape(name) for name, entry in held.items() if id(entry) not in given]
 
-    def load(self, shared: Mapping[str, Tensor]) -> None:
+    def state(self) -> dict[str, Any]:
+        """Every entry, withheld ones too."""
+        return dict(self.model.state_dict() if self.of_model else self.owner.get_model_params())
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            name: entry.detach().to("cpu", copy=True) if is_dense(entry) else copy.deepcopy(entry)
+            for name, entry in self.state().items()
+        }
+
+    def load(self, entries: Mapping[str, Any]) -> None:
         """Resize the model first, so that the user's `set_model_params` finds that all fits."""
-        held = self.model.state_dict()
-        resized = {n: t for n, t in shared.items() if n in held and held[n].shape != t.shape}
-        if resized:
+        held = self.state()
+        if resized := {n: e for n, e in entries.items() if _resizes(held.get(n), e)}:
             ahp.load_state_dict(self.model, resized, strict=False)
-        # Since our last load, as the simulator's aggregator may have resized the same model.
-        before, self._parameters = self._parameters, dict(self.model.named_parameters())
-        self._follow({before[n]: p for n, p in self._parameters.items() if n in before})
-        state = {**held, **shared}
-        self.owner.set_model_params(OrderedDict((name, state[name]) for name in self._names))
+        if self.of_model and isinstance(entries, Received):
+            follow_prune(self.model, entries.local)
+        state = self.state() | dict(entries)
+        self.owner.set_model_params(OrderedDict((name, state[name]) for name in self.names))
 
-    def _follow(self, successors: dict[nn.Parameter, nn.Parameter]) -> None:
-        """An optimizer that the trainer keeps gets the resized weights, without their momentum."""
+    def read_local(self, layout: ahp.Layout) -> Entries:
+        return local_part(self.model if self.of_model else self.state(), layout)
+
+    def write_local(self, entries: Entries) -> None:
+        if entries:
+            write_local(self.model, entries) if self.of_model else self.load(entries)
+
+    def renew_optimizers(self) -> None:
+        """Any that is an attribute of the owner gets the weights that the model has now."""
+        before, self._parameters = self._parameters, dict(self.model.named_parameters())
         for kept in vars(self.owner).values():
-            for group in kept.param_groups if isinstance(kept, torch.optim.Optimizer) else ():
-                for index, old in enumerate(group["params"]):
-                    if successors.get(old, old) is not old:
-                        group["params"][index] = successors[old]
-                        kept.state.pop(old, None)
+            if isinstance(kept, torch.optim.Optimizer):
+                retarget(kept, before, self._parameters)
+
+
+def _resizes(old: object, new: object) -> bool:
+    return isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape != new.shape

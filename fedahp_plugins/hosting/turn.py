@@ -23,7 +23,8 @@ class Turn:
         self.client = client
         self._clock = clock or time.perf_counter
         self._arrival = self._clock()
-        self._seconds: float | None = None
+        #: Of the training alone.
+        self.seconds: float | None = None
         #: As `training` measured it. A host that must not reveal it sets it to None.
         self.grad_norm: float | None = None
 
@@ -36,16 +37,16 @@ class Turn:
     def training(self) -> Iterator[None]:
         """Around the user's code: times it, and watches its gradients if the method needs them."""
         meter, start = GradientMeter(), self._clock()
-        with meter if getattr(self.client, "wants_grad_norm", True) else nullcontext():
+        with meter if self.client.wants_grad_norm else nullcontext():
             yield
-        self._seconds, self.grad_norm = self._clock() - start, meter.mean
+        self.seconds, self.grad_norm = self._clock() - start, meter.mean
 
     def preview(self, state: Any, loss: float | None) -> bytes:
         return self.client.preview(state, loss, self.grad_norm)
 
     def send(self, state: Any, **facts: Any) -> bytes:
         """`Client.send`, with what `training` measured."""
-        return self.client.send(state, grad_norm=self.grad_norm, seconds=self._seconds, **facts)
+        return self.client.send(state, grad_norm=self.grad_norm, seconds=self.seconds, **facts)
 
     def reply(self, state: Any, **facts: Any) -> Reply:
         """As `send`, but an unusable result, such as diverged weights, gives the reason."""
@@ -56,11 +57,14 @@ class Turn:
 
 
 def revive(
-    saved: object, client_id: ClientId | None = None, plugins: Iterable[object] = (), **start: Any
+    saved: object,
+    client_id: ClientId | None = None,
+    plugins: Iterable[object] = (),
+    start: Any = None,
 ) -> Client:
     """The client that `to_bytes` saved, or else a new one: damage must not cost every round."""
     plugins = list(plugins)
     if isinstance(saved, bytes):
         with suppress(MessageError):
-            return Client.from_bytes(saved, plugins, **start)
-    return Client(client_id, plugins, **start)
+            return Client.from_bytes(saved, plugins, start=start)
+    return Client(client_id, plugins, start=start)

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import json
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from torch import nn
+
 import fedahp_plugins as ahp
+from fedahp_plugins.codec.packing import pack, unpack
 from fedahp_plugins.files import replacing
+from fedahp_plugins.hosting.clients import Clients
+from fedahp_plugins.hosting.local import with_local
+from fedahp_plugins.hosting.replies import deliver
+from fedahp_plugins.hosting.settings import require_one_exchange
+from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.fleet import Fleet
 from fedahp_plugins.lab.task import Task
-from fedahp_plugins.lab.workers import Job, Memory, Outcome, available_cores, nodes
+from fedahp_plugins.lab.workers import Job, Outcome, available_cores, nodes
+from fedahp_plugins.structure.export import export_or_warn
 
-logger = logging.getLogger("fedahp")
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -44,76 +52,91 @@ def simulate(
     on_round: Callable[[ahp.RoundReport], None] = lambda report: None,
 ) -> Summary:
     """Run all rounds. `out` gets the log, a summary and the final model."""
-    if config.bounds == "current":
-        raise ahp.ConfigError(
-            "bounds='current' needs a second exchange, which only fedahp_loop.Federation makes. "
-            "Leave it at 'previous'."
-        )
+    require_one_exchange(config)
     experiment, log = task.experiment, config.log or (out and out / "log.jsonl")
-    fleet = Fleet(experiment.fleet, experiment.clients, task.seed) if experiment.fleet else None
-    server = ahp.Server(
-        task.make_model(),
-        task.example_inputs,
-        config.replace(num_rounds=experiment.rounds, log=log),
-    )
-    memories: dict[int, Memory] = {}
-    reports = []
+    run = _Simulation(task, config.replace(num_rounds=experiment.rounds, log=log))
     with nodes(task.trainer, config.plugins, cores or available_cores()) as run_jobs:
         for number in range(1, experiment.rounds + 1):
-            shards = {client: task.shard(client) for client in task.cohort(number)}
-            server.begin_round(shards)
-            jobs = [
-                Job(
-                    c,
-                    number,
-                    shards[c],
-                    server.send(c),
-                    memories.get(c),
-                    fleet.slowdown(c) if fleet else 1,
-                )
-                for c in sorted(shards, key=lambda client: -len(shards[client]))
-            ]
-            for outcome, job in zip(run_jobs(jobs), jobs, strict=True):
-                memories[job.client_id] = outcome.memory
-                _deliver(server, job, outcome, fleet)
-            reports.append(server.end_round(partial(task.evaluate, round_number=number)))
-            on_round(reports[-1])
+            on_round(run.round(number, run_jobs))
             if prune_at and number in prune_at:
-                server.prune(prune_at[number])
-    summary = _summarise(task, server, reports)
+                run.server.prune(prune_at[number])
+    summary = run.finish()
     if out:
-        try:
-            ahp.export_model(server.model, task.example_inputs, out)
-        except ahp.ModelError as error:
-            logger.warning("%s", error)
+        run.export(out)
         record = {"experiment": experiment.model_dump(), "config": config.model_dump()}
         with replacing(out / "summary.json") as path:  # last, since it marks the run as done
             path.write_text(json.dumps(asdict(summary) | record, indent=1), encoding="utf-8")
     return summary
 
 
-def _deliver(server: ahp.Server, job: Job, outcome: Outcome, fleet: Fleet | None) -> None:
-    try:
-        if isinstance(outcome.upload, ahp.MessageError):
-            raise outcome.upload
-        sizes = len(job.download), len(outcome.upload)
-        link = fleet.link_seconds(job.client_id, job.round, *sizes) if fleet else 0
-        server.receive(job.client_id, outcome.upload, outcome.seconds + link)
-    except ahp.MessageError as error:
-        logger.warning("client %d is left out: %s", job.client_id, error)
+class _Simulation:
+    def __init__(self, task: Task, config: ahp.Config) -> None:
+        fleet, model = task.experiment.fleet, task.make_model()
+        self._fleet = Fleet(fleet, task.experiment.clients, task.seed) if fleet else None
+        self.server = ahp.Server(model, task.example_inputs, config)
+        self._task, self._clients = task, Clients(model.cpu().state_dict())
+        self._reports: list[ahp.RoundReport] = []
 
+    def round(
+        self, number: int, run_jobs: Callable[[list[Job]], Iterable[Outcome]]
+    ) -> ahp.RoundReport:
+        shards = {client: self._task.shard(client) for client in self._task.cohort(number)}
+        self.server.begin_round(shards)
+        longest_first = sorted(shards, key=lambda client: -len(shards[client]))
+        jobs = [self._job(client, number, shards[client]) for client in longest_first]
+        for outcome, job in zip(run_jobs(jobs), jobs, strict=True):
+            self._deliver(job, outcome)
+        evaluate = partial(self._task.evaluate, round_number=number)
+        self._reports.append(self.server.end_round(partial(self._at_sites, evaluate)))
+        return self._reports[-1]
 
-def _summarise(task: Task, server: ahp.Server, reports: list[ahp.RoundReport]) -> Summary:
-    model, final = server.finish(), server.run.report()
-    up, down = sum(r.bytes_up for r in reports), sum(r.bytes_down for r in reports)
-    return Summary(
-        method=server.config.method,
-        accuracy=fmean(r.metrics["test_accuracy"] for r in reports if r.round in task.last_tenth),
-        final_accuracy=task.trainer.evaluate(model, task.test)["accuracy"],
-        bytes_up=up,
-        bytes_down=down,
-        saving=sum(r.bytes_float32 for r in reports) / (up + down),
-        parameters=final.parameters,
-        flops=final.flops,
-        seconds=sum(r.seconds + r.server_seconds for r in reports),
-    )
+    def finish(self) -> Summary:
+        task, reports = self._task, self._reports
+        model, final = self.server.finish(), self.server.run.report()
+        up, down = sum(r.bytes_up for r in reports), sum(r.bytes_down for r in reports)
+        test = partial(task.trainer.evaluate, images=task.test)
+        return Summary(
+            method=self.server.config.method,
+            accuracy=fmean(
+                r.metrics["test_accuracy"] for r in reports if r.round in task.last_tenth
+            ),
+            final_accuracy=self._at_sites(test, model)["accuracy"],
+            bytes_up=up,
+            bytes_down=down,
+            saving=sum(r.bytes_float32 for r in reports) / (up + down),
+            parameters=final.parameters,
+            flops=final.flops,
+            seconds=sum(r.seconds + r.server_seconds for r in reports),
+        )
+
+    def export(self, out: Path) -> None:
+        if not self._clients.local.any_trained:
+            export_or_warn(self.server.model, self._task.example_inputs, out)
+            return
+        for key in self._clients.local.changed:  # tracing a program for each would take long
+            export_or_warn(self._site_model(self.server.model, key), None, out / f"client-{key}")
+
+    def _job(self, client: int, number: int, shard: Images) -> Job:
+        clients = self._clients
+        download = clients.download(self.server, client)
+        kept = clients.shelf.get(str(client)), pack(clients.local.dump(client))
+        slowdown = self._fleet.slowdown(client) if self._fleet else 1
+        return Job(client, number, shard, download, *kept, slowdown)
+
+    def _deliver(self, job: Job, outcome: Outcome) -> None:
+        client, local = job.client_id, self._clients.local
+        self._clients.shelf.put(str(client), outcome.saved)
+        sizes = len(job.download), len(outcome.reply)
+        link = self._fleet.link_seconds(client, job.round, *sizes) if self._fleet else 0
+        if deliver(self.server, client, outcome.reply, outcome.seconds + link):
+            local.keep(client, local.parse(unpack(outcome.local)))
+
+    def _at_sites(self, evaluate: Callable[[nn.Module], Metrics], model: nn.Module) -> Metrics:
+        """With local layers, the mean over the last cohort's models: nobody trains the server's."""
+        if not self._clients.local.any_trained:
+            return evaluate(model)
+        scores = [evaluate(self._site_model(model, client)) for client in self.server.run.cohort]
+        return {name: fmean(score[name] for score in scores) for name in scores[0]}
+
+    def _site_model(self, shared: nn.Module, client: ahp.ClientId) -> nn.Module:
+        return with_local(shared, self._clients.local.of(client, self.server.run.layout))

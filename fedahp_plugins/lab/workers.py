@@ -14,8 +14,12 @@ from typing import Any
 import torch
 
 import fedahp_plugins as ahp
+from fedahp_plugins.codec.packing import pack, unpack
+from fedahp_plugins.hosting.local import LocalEntries, local_part
+from fedahp_plugins.hosting.turn import Reply, Turn, revive
 from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.trainer import Trainer
+from fedahp_plugins.structure.local import write_local
 
 
 @dataclass(frozen=True)
@@ -24,22 +28,17 @@ class Job:
     round: int
     shard: Images
     download: bytes
-    memory: Memory | None
+    #: What the client kept from its last turn: `Client.to_bytes`, and its packed local entries.
+    saved: bytes | None
+    local: bytes
     slowdown: float
 
 
 @dataclass(frozen=True)
-class Memory:
-    """What a client keeps between rounds."""
-
-    state: bytes
-    local_tensors: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class Outcome:
-    upload: bytes | ahp.MessageError
-    memory: Memory
+    reply: Reply
+    saved: bytes
+    local: bytes
     #: Processor time from download to upload, times the slowdown.
     seconds: float
 
@@ -49,40 +48,26 @@ class Node:
 
     def __init__(self, trainer: Trainer, plugins: tuple[str, ...]) -> None:
         self._trainer, self._plugins = trainer, plugins
-        self._model = trainer.make_model()
-        self._initial: dict[str, torch.Tensor] | None = None
+        self._model, self._start = trainer.make_model(), trainer.make_model().cpu().state_dict()
 
     def __call__(self, job: Job) -> Outcome:
-        model = self._model
-        if job.memory:
-            client = ahp.Client.from_bytes(job.memory.state, self._plugins)
-        else:
-            client = ahp.Client(job.client_id, self._plugins)
-        arrival = time.thread_time()
-        shared = client.receive(job.download)
-        if self._initial is None:
-            self._initial = {k: t.clone() for k, t in model.state_dict().items() if k not in shared}
-        own = job.memory.local_tensors if job.memory else self._initial
-        ahp.load_state_dict(model, shared | {k: torch.as_tensor(t) for k, t in own.items()})
-        start = time.thread_time()
-        with ahp.GradientMeter() as meter:
-            metrics = self._trainer.train(model, job.shard, job.client_id, job.round)
-        seconds, state = time.thread_time() - start, model.state_dict()
-        upload: bytes | ahp.MessageError
-        try:
-            upload = client.send(
-                state,
-                num_examples=len(job.shard),
-                loss=metrics.pop("loss"),
-                grad_norm=meter.mean,
-                seconds=seconds * job.slowdown,
-                metrics=metrics,
-            )
-        except ahp.MessageError as error:
-            upload = error
-        total = (time.thread_time() - arrival) * job.slowdown
-        local = {name: state[name].cpu().numpy().copy() for name in own}
-        return Outcome(upload, Memory(client.to_bytes(), local), total)
+        model, client_id, local = self._model, job.client_id, LocalEntries(self._start)
+        local.keep(client_id, local.parse(unpack(job.local)))
+        client = revive(job.saved, client_id, self._plugins, self._start)
+        turn = Turn(client, lambda: time.thread_time() * job.slowdown)
+        ahp.load_state_dict(model, client.receive(job.download), strict=False)
+        write_local(model, local.of(client_id, client.layout))
+        with turn.training():
+            metrics = self._trainer.train(model, job.shard, client_id, job.round)
+        reply = turn.reply(
+            model.state_dict(),
+            num_examples=len(job.shard),
+            loss=metrics.pop("loss"),
+            metrics=metrics,
+        )
+        seconds = turn.elapsed
+        local.keep(client_id, local_part(model, client.layout))
+        return Outcome(reply, client.to_bytes(), pack(local.dump(client_id)), seconds)
 
 
 _node: list[Node] = []

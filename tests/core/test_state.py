@@ -120,7 +120,7 @@ def test_a_tied_weight_is_sent_once_updated_once_and_stays_tied():
 
 
 @pytest.mark.parametrize("method", ["fedahp", "fedavg"])
-def test_frozen_weights_are_exact_and_cost_a_returning_client_nothing(method):
+def test_frozen_weights_are_exact_and_never_travel(method):
     model = nn.Sequential(
         nn.Linear(8, 2000), nn.Linear(2000, 4), nn.Linear(4, 16), nn.Linear(16, 3)
     )
@@ -135,7 +135,7 @@ def test_frozen_weights_are_exact_and_cost_a_returning_client_nothing(method):
     assert_same(run.model[:2].state_dict(), model[:2].state_dict())
     assert not run.model[0].weight.requires_grad
     assert run.model[2].out_features == 12
-    assert reports[-1].bytes_down + reports[-1].bytes_up < 4000 < reports[0].bytes_down / 50
+    assert max(report.bytes_down + report.bytes_up for report in reports) < 4000
 
 
 def test_zero_constant_empty_and_scalar_parameters_learn():

@@ -92,7 +92,7 @@ def test_a_federation_keeps_its_clients_residuals_and_local_layers():
     expected = IN_V2["federation"]
     assert checksums(federation.model.state_dict()).items() >= expected["model"].items()
     assert checksums(federation.local_states["2"]) == expected["local"]
-    residuals = federation._clients[2]._plugins.states["stc"]["residuals"]
+    residuals = federation._clients._wake(2)._plugins.states["stc"]["residuals"]
     assert checksums(residuals) == expected["residuals"]
 
     def train(client, model):

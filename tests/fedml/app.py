@@ -3,9 +3,12 @@
 It prints a line "TRACE {json}" for each thing that its parts see, and saves its final model.
 """
 
+import copy
+import itertools
 import json
 import os
 import time
+from collections import OrderedDict
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,7 +19,9 @@ import torch
 from fedml.core import ClientTrainer, ServerAggregator
 from fedml.cross_silo.server import fedml_server_manager
 
-from fedahp_fedml import FedAHPRunner, simulator
+import fedahp_plugins as ahp
+from fedahp_fedml import FedAHPRunner
+from fedahp_plugins.hosting import clients
 from tests.fedml import task
 
 WHOLE = task.size(task.make_model())
@@ -52,6 +57,7 @@ class Trainer(PlainWeights, ClientTrainer):
     def train(self, train_data, device, args):
         client = len(train_data) - 2
         trace("train", round=args.round_idx, client=client, size=task.size(self.model))
+        before = [weight.detach().clone() for weight in self.model.parameters()]
         loss = task.fit(self.model, train_data, self.optimizer)
         # A process's speed in cross-silo, and a client's in the simulator.
         seconds = args.app.get("seconds", {}).get(args.rank or client, 0)
@@ -59,6 +65,9 @@ class Trainer(PlainWeights, ClientTrainer):
         fault = args.app.get("faults", {}).get(f"train {args.round_idx} {client}")
         if fault == "nan":
             self.model[0].weight.data.fill_(torch.nan)
+        elif client == args.app.get("saboteur"):
+            for weight, old in zip(self.model.parameters(), before, strict=True):
+                weight.data.lerp_(old, 21)  # twenty steps the wrong way
         elif fault == "raise":
             raise OSError("a private detail")
         elif fault == "crash":
@@ -79,12 +88,30 @@ class TrainerWithoutTest(Trainer):
     test = ClientTrainer.test
 
 
-class LocalNormTrainer(Trainer):
+class WithoutNorm:
     def get_model_params(self):
         return {name: t for name, t in self.model.state_dict().items() if name[0] != "1"}
 
     def set_model_params(self, model_parameters):
         self.model.load_state_dict(model_parameters, strict=False)
+
+
+class LocalNormTrainer(WithoutNorm, Trainer):
+    pass
+
+
+class Renaming:
+    """As PEFT's state dicts, whose keys are not the model's."""
+
+    def get_model_params(self):
+        return OrderedDict((f"net.{name}", t) for name, t in self.model.state_dict().items())
+
+    def set_model_params(self, model_parameters):
+        self.model.load_state_dict({name[4:]: t for name, t in model_parameters.items()})
+
+
+class RenamingTrainer(Renaming, Trainer):
+    pass
 
 
 class ListTrainer(Trainer):
@@ -94,8 +121,11 @@ class ListTrainer(Trainer):
 
 class Aggregator(PlainWeights, ServerAggregator):
     def test(self, test_data, device, args):
-        if args.app.get("faults", {}).get(f"test {args.round_idx}") == "crash":
+        fault = args.app.get("faults", {}).get(f"test {args.round_idx}")
+        if fault == "crash":
             os._exit(9)
+        elif fault == "raise":
+            raise OSError("a private detail")
         accuracy = task.accuracy(self.model, test_data)
         checksum = float(self.model[4].weight.detach().double().sum())
         size = task.size(self.model)
@@ -103,9 +133,70 @@ class Aggregator(PlainWeights, ServerAggregator):
         return accuracy, None, None, None
 
 
-class FirstWinsAggregator(Aggregator):
-    def aggregate(self, raw_client_model_or_grad_list):
-        return raw_client_model_or_grad_list[0][1]
+class LocalNormAggregator(WithoutNorm, Aggregator):
+    pass
+
+
+class RenamingAggregator(Renaming, Aggregator):
+    pass
+
+
+class MedianAggregator(Aggregator):
+    def aggregate(self, models):
+        trace("aggregate", sizes=[size for size, _ in models])
+        return OrderedDict(
+            (name, torch.stack([state[name] for _, state in models]).median(0).values)
+            for name in models[0][1]
+        )
+
+
+class ClippingAggregator(Aggregator):
+    """It measures updates from its own copy of the last model."""
+
+    def __init__(self, model, args):
+        super().__init__(model, args)
+        self.last = copy.deepcopy(model.state_dict())
+
+    def on_before_aggregation(self, models):
+        names = [name for name, _ in self.model.named_parameters()]
+        for _, state in models:
+            norm = torch.cat([(state[name] - self.last[name]).flatten() for name in names]).norm()
+            trace("clip", norm=float(norm))
+            for name in names:
+                state[name] = self.last[name].lerp(state[name], min(1, 0.3 / float(norm)))
+        return models, list(range(len(models)))
+
+    def on_after_aggregation(self, state):
+        self.last = copy.deepcopy(state)
+        return state
+
+
+class MomentumAggregator(Aggregator):
+    """FedAvgM, with an optimizer on the aggregator's own model."""
+
+    def __init__(self, model, args):
+        super().__init__(model, args)
+        self.optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5)
+
+    def on_after_aggregation(self, state):
+        for name, weight in self.model.named_parameters():
+            weight.grad = weight.detach() - state[name]
+        trace("momentum", buffers=len(self.optimizer.state))
+        self.optimizer.step()
+        state.update((name, weight.detach()) for name, weight in self.model.named_parameters())
+        return state
+
+
+class PersonalAggregator(Aggregator):
+    def aggregate(self, models):
+        return {index: state for index, (_, state) in enumerate(models)}
+
+
+def garble_downloads(numbers):
+    receive, count = ahp.Client.receive, itertools.count(1)
+    ahp.Client.receive = lambda self, data: receive(
+        self, data[:-1] if next(count) in numbers else data
+    )
 
 
 def linger(runner, seconds):
@@ -119,6 +210,12 @@ def main():
     app = args.app
     vars(args).update(app.get("after_init", {}))  # for modes in which init itself needs more
     dataset, model = task.make_dataset(args.client_num_in_total), task.make_model()
+    if app.get("frozen"):
+        model[4].requires_grad_(False)
+    if app.get("other_start"):
+        model[4].weight.data += 1
+    if "garble" in app:
+        garble_downloads(app["garble"])
     trainer, aggregator = (
         globals()[app[part]](model, args) if part in app else None
         for part in ("trainer", "aggregator")
@@ -130,7 +227,7 @@ def main():
         extras["example_inputs"] = (torch.zeros(1, 1, 6, 6),)
     if app.get("flow"):
         extras["algorithm_flow"] = object()
-    simulator._MAX_LIVE_WEIGHTS = 3 * WHOLE  # room for two clients, so that the others are stored
+    clients._MAX_CLIENTS = 2  # so that the others are shelved
     parts = args, torch.device("cpu"), dataset, model, trainer, aggregator
     runner = fedml.FedMLRunner(*parts) if app.get("plain") else FedAHPRunner(*parts, **extras)
     if getattr(runner, "server", None):

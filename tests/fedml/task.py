@@ -81,16 +81,22 @@ def sampled(seed, clients, per_round):
     return np.random.RandomState(seed).choice(clients, per_round, replace=False).tolist()
 
 
-def plain_loop(cohorts, clients, prune_after, with_loss=False, **options):
+def plain_loop(*arguments, **options):
     """The final state dict."""
+    return federation(*arguments, **options).model.state_dict()
+
+
+def federation(cohorts, clients, prune_after, with_loss=False, **options):
+    """After its last round."""
     _, _, _, test, sizes, train, _, _ = make_dataset(clients)
     config = ahp.Config(num_rounds=len(cohorts), **options)
-    federation = Federation(make_model(), (test[0][0][:1],), config, [PruneAfter(prune_after)])
+    loop = Federation(make_model(), (test[0][0][:1],), config, [PruneAfter(prune_after)])
 
     def train_client(client, model):
         loss = fit(model, train[client])
         return sizes[client], loss if with_loss else None
 
     for cohort in cohorts:
-        federation.round(cohort, train_client, lambda model: accuracy(model, test))
-    return federation.finish().state_dict()
+        loop.round(cohort, train_client, lambda model: accuracy(model, test))
+    loop.finish()
+    return loop

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.fedml import task
 from tests.fedml.jobs import ROUNDS, MqttSilos, Silos, logged_bytes
@@ -87,6 +88,7 @@ def test_own_parts_with_some_clients_end_as_the_plain_loop(silos):
         assert client.traced("train", "client") == list(served)
         assert client.traced("train", "size") == [WHOLE] * 2 + [pruned] * 3
         assert client.traced("client test", "round") == list(range(1, ROUNDS))
+    assert server.traced("report", "loss") == [None] * ROUNDS, "FedML sends no loss either"
     # A process that serves another client still needs only what has changed.
     first, *later = server.traced("report", "bytes_down")
     assert max(later) < 0.75 * first
@@ -139,3 +141,53 @@ def test_a_job_that_had_ended_only_hands_out_its_model(silos, simulate):
     for program in silos.start_all(section, OWN_PARTS):
         assert_same(program.weights, expected)
         assert program.traced("train") == []
+
+
+def test_a_client_that_cannot_take_a_download_loses_no_round(silos):
+    """Its third download is damaged, and so is its final one."""
+    section, expected = {"guard": False}, task.plain_loop([[0, 1]] * ROUNDS, 2, 2, guard=False)
+    apps = OWN_PARTS, OWN_PARTS, OWN_PARTS | {"garble": [3, ROUNDS + 2]}
+    for program in [silos.start(rank, section, app) for rank, app in enumerate(apps)]:
+        assert_same(program.weights, expected)
+
+
+def test_weights_that_a_client_holds_do_not_travel_to_it(launcher, tmp_path):
+    def first_download(section, app, stranger=None):
+        silos, app = Silos(launcher, tmp_path), OWN_PARTS | app | {"prune_after": None}
+        apps = app, app, app | (stranger or {})
+        server, *clients = (
+            silos.start(rank, section, app, comm_round=3, client_num_in_total=5)
+            for rank, app in enumerate(apps)
+        )
+        for client in clients:
+            assert_same(client.weights, server.weights)
+        return server.traced("report", "bytes_down")[0]
+
+    assert first_download({"start": "held"}, {}) < WHOLE / 10
+    assert first_download({}, {"frozen": True}) < WHOLE / 5
+    assert 2 * WHOLE < first_download({}, {"frozen": True}, {"other_start": True}) < 5 * WHOLE
+
+
+def test_a_sites_local_layers_outlive_its_process_and_are_exported(launcher, tmp_path):
+    silos = Silos(launcher, tmp_path)
+    section = {"guard": False, "checkpoint": "job.ckpt", "export": "out"}
+    app = OWN_PARTS | {"trainer": "LocalNormTrainer", "aggregator": "LocalNormAggregator"}
+    server, first, second = silos.start_all(section, app | {"faults": {"train 3 0": "crash"}})
+    assert first.status == 9
+    first = silos.start(1, section, app)
+    expected = task.federation([[0, 1]] * ROUNDS, 2, 2, guard=False, local_keys=("1.*",))
+    for client, program in enumerate([first, second]):
+        assert_same(program.weights, expected.site_model(client).state_dict())
+        exported = load_file(tmp_path / f"out/client-{client}/model.safetensors")
+        assert_same(exported, dict(program.weights))
+    assert server.status == 0
+    assert not (tmp_path / "out/model.safetensors").exists()
+
+
+def test_clients_are_not_told_what_an_error_in_the_servers_test_says(launcher, tmp_path):
+    app = OWN_PARTS | {"faults": {"test 0": "raise"}}
+    server, *clients = Silos(launcher, tmp_path).start_all({}, app)
+    assert "a private detail" in server.error
+    for client in clients:
+        assert "The server stopped" in client.error
+        assert "a private detail" not in client.error

@@ -11,8 +11,6 @@ SILOS = {
 SWITCHES = [
     "enable_dp",
     "enable_fhe",
-    "enable_defense",
-    "enable_attack",
     "enable_contribution",
     "use_customized_hierarchical",
     "using_mlops",
@@ -29,7 +27,7 @@ SWITCHES = [
         ({}, SILOS | {"client_id_list": "[1, 2, 3]"}, ["client_id_list has 3"]),
         ({"method": "lotteryfl"}, SILOS | {"client_num_in_total": 3}, ["'lotteryfl' keeps state"]),
         ({"local_keys": ["1.*"]}, SILOS | {"client_num_in_total": 3}, ["Some weights stay"]),
-        ({"bounds": "current", "num_rounds": 9}, {}, ["second exchange", "comm_round (5)"]),
+        ({"num_rounds": 9}, {}, ["comm_round (5)"]),
     ],
 )
 def test_modes_and_options(simulate, section, settings, words):
@@ -46,16 +44,21 @@ def test_every_switch_is_named_at_once(simulate):
 @pytest.mark.parametrize(
     ("app", "words"),
     [
-        ({"aggregator": "FirstWinsAggregator"}, "FirstWinsAggregator overrides aggregate"),
         ({"trainer": "ListTrainer"}, "ListTrainer.get_model_params"),
         ({"flow": True}, "algorithm_flow"),
-        ({"named_batches": True}, "example_inputs="),
     ],
 )
 def test_parts(simulate, app, words):
     job = simulate({}, {"trainer": "Trainer"} | app)
     assert words in job.error
     assert job.traced("train") == []
+
+
+def test_batches_that_give_no_example_inputs_cost_only_the_pruning(simulate):
+    job = simulate({"guard": False}, {"named_batches": True, "prune_after": 1}, comm_round=1)
+    assert job.weights["4.weight"].shape == (96, 8 * 36)
+    assert job.traced("report", "uploads") == [2]
+    assert "example_inputs=" in job.output
 
 
 def test_example_inputs_serve_where_the_batches_cannot(simulate):

@@ -36,6 +36,7 @@ def test_off_or_absent_is_fedml_as_it_was(simulate):
         ("other_args:\n  FedAHP: {}", "'FedAHP' would be ignored"),
         ("other_args:\n  fedahp_method: stc", "'fedahp_method' would be ignored"),
         ("fedahp_args:\n  fedahp: [stc]", "not a mapping"),
+        ({"bounds": "current"}, "second exchange"),
         ({"export": True}, "Name a folder"),
         ({"rho_mx": 0.3}, "Did you mean 'rho_max'"),
     ],

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.fedml import task
 from tests.fedml.jobs import ROUNDS
@@ -80,3 +81,36 @@ def test_a_killed_job_resumes_and_ends_as_an_unbroken_one(simulate):
     finished = simulate(section, OWN_PARTS, **SOME)
     assert_same(finished.weights, expected)
     assert (finished.traced("train"), finished.traced("test", "round")) == ([], [ROUNDS - 1])
+
+
+def test_local_layers_are_resumed_and_each_site_gets_its_export(simulate, tmp_path):
+    section = {"guard": False, "checkpoint": "server.ckpt", "export": "out"}
+    app = OWN_PARTS | {"trainer": "LocalNormTrainer"}
+    assert simulate(section, app | {"faults": {"test 3": "crash"}}).status == 9
+    assert simulate(section, app).status == 0
+    expected = task.federation([[0, 1]] * ROUNDS, 2, 2, True, guard=False, local_keys=("1.*",))
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["client-0", "client-1"]
+    for client in 0, 1:
+        exported = load_file(tmp_path / f"out/client-{client}/model.safetensors")
+        assert_same(exported, dict(expected.site_model(client).state_dict()))
+
+
+def test_an_export_that_fails_does_not_cost_the_model(simulate, tmp_path):
+    (tmp_path / "taken").touch()
+    job = simulate({"guard": False, "export": "taken/out"}, {"prune_after": 2})
+    assert_same(job.weights, task.plain_loop([[0, 1]] * ROUNDS, 2, 2, guard=False))
+
+
+def test_tensors_under_names_of_the_users_own_are_trained(simulate):
+    app = {"trainer": "RenamingTrainer", "aggregator": "RenamingAggregator"}
+    exact, job = simulate({"method": "fedavg"}, app), simulate({}, app)
+    expected = task.plain_loop([[0, 1]] * ROUNDS, 2, None, method="fedavg")
+    torch.testing.assert_close(exact.weights, expected)
+    assert job.status == 0
+    assert job.traced("test", "accuracy")[-1] > exact.traced("test", "accuracy")[-1] - 0.05
+    assert job.traced("test", "checksum")[-1] == float(job.weights["4.weight"].double().sum())
+
+
+def test_a_job_in_which_every_client_diverges_stops_with_their_reason(simulate):
+    faults = {f"train {index} {client}": "nan" for index in range(ROUNDS) for client in (0, 1)}
+    assert "NaN" in simulate({}, {"trainer": "Trainer", "faults": faults}).error

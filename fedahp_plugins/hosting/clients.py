@@ -1,0 +1,102 @@
+"""Many clients in one process, as in a simulation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from fedahp_plugins.client.client import Client
+from fedahp_plugins.errors import MessageError
+from fedahp_plugins.hosting.local import LocalEntries
+from fedahp_plugins.hosting.shelf import Shelf
+from fedahp_plugins.hosting.turn import Turn, revive
+from fedahp_plugins.values import ClientId
+
+if TYPE_CHECKING:
+    from fedahp_plugins.server.server import Server
+
+#: The most that clients in memory may hold. Shelving the others costs time.
+_MAX_MODELS, _MAX_WEIGHTS, _MAX_CLIENTS = 16, 1 << 28, 256
+
+
+class Clients:
+    """They all hold the state dict `start`. As an `attachment`, they join checkpoints."""
+
+    def __init__(self, start: Mapping[str, Any], plugins: Iterable[object] = ()) -> None:
+        self._start, self._plugins = start, list(plugins)
+        self.local = LocalEntries(start)
+        self.shelf = Shelf()
+        #: Longest idle first, each with the round of its last download.
+        self._live: dict[str, tuple[Client, int]] = {}
+        #: In a turn, or left in one by an error.
+        self._busy: dict[str, tuple[Client, int]] = {}
+        self._shelved_with_state: set[str] = set()
+        self._greeting: bytes | None = None
+        self._greeted: set[str] = set()
+
+    def download(self, server: Server, client_id: ClientId) -> bytes:
+        """`Server.send`, once the server knows what this client started with."""
+        if str(client_id) not in self._greeted:
+            self._greeting = self._greeting or Client(start=self._start).greeting()
+            server.greet(client_id, self._greeting)
+            self._greeted.add(str(client_id))
+        return server.send(client_id)
+
+    def begin_turn(self, server: Server, client_id: ClientId) -> tuple[Turn, Any]:
+        """A client that has its download, and the weights in it."""
+        download, client = self.download(server, client_id), self._wake(client_id)
+        self._busy[str(client_id)] = client, server.run.round
+        turn = Turn(client)
+        try:
+            return turn, client.receive(download)
+        except MessageError:  # it does not hold what the server thought
+            server.forget(client_id)
+            return turn, client.receive(server.send(client_id))
+
+    def end_turn(self, client_id: ClientId) -> None:
+        """Shelve the clients that have been idle longest, until the rest fit."""
+        self._live[str(client_id)] = self._busy.pop(str(client_id))
+        while self._too_many():
+            key, (client, _) = next(iter(self._live.items()))
+            self.shelf.put(key, client.to_bytes())
+            if client.has_state:
+                self._shelved_with_state.add(key)
+            del self._live[key]
+
+    def dump(self) -> dict[str, Any]:
+        """A client that has only the model is left out: its next download replaces that."""
+        shelved = {key: self.shelf.get(key) for key in self._shelved_with_state}
+        live = {
+            key: client.to_bytes()
+            for key, (client, _) in (self._live | self._busy).items()
+            if client.has_state
+        }
+        local = {key: self.local.dump(key) for key in self.local.changed}
+        return {"clients": shelved | live, "local_states": local}
+
+    def load(self, data: Mapping[str, Any]) -> None:
+        shelf = Shelf()
+        local = {key: self.local.parse(own) for key, own in data["local_states"].items()}
+        for key, saved in data["clients"].items():
+            Client.from_bytes(saved, self._plugins, start=self._start)  # fail now, if at all
+            shelf.put(key, saved)
+        self.shelf, self._shelved_with_state, self.local.changed = shelf, {*data["clients"]}, local
+        self._live, self._busy, self._greeted = {}, {}, set()
+
+    def _wake(self, client_id: ClientId) -> Client:
+        key = str(client_id)
+        if awake := self._live.pop(key, None) or self._busy.get(key):
+            return awake[0]
+        client = revive(self.shelf.get(key), client_id, self._plugins, start=self._start)
+        self.shelf.discard(key)
+        self._shelved_with_state.discard(key)
+        return client
+
+    def _too_many(self) -> bool:
+        """One round's clients share their model, but a plugin's state may be one for each."""
+        live = list(self._live.values())
+        if len(live) < 2:
+            return False
+        models = len({number for _, number in live}) + sum(client.has_state for client, _ in live)
+        weights = models * sum(slot.size for slot in live[-1][0].layout.values())
+        return models > _MAX_MODELS or weights > _MAX_WEIGHTS or len(live) > _MAX_CLIENTS
