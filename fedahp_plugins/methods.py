@@ -15,6 +15,7 @@ BUILT_IN = {
     "prefix": "prefix:PrefixUpload",
     "paper-prefix": "prefix:PaperPrefixUpload",
     "trend-pruning": "trend_pruning:TrendPruning",
+    "target-pruning": "target_pruning:TargetPruning",
     "paper-pruning": "paper_pruning:PaperPruning",
     "guard": "guard:Guard",
     "run-log": "run_log:RunLog",
@@ -63,4 +64,7 @@ def plugin_names(config: Config) -> list[str]:
         "run-log": config.log,
     }
     names = [name for name, on in switches.items() if on]
-    return list(dict.fromkeys([*names, *METHODS[config.method].plugins, *config.plugins]))
+    own = list(METHODS[config.method].plugins)
+    if config.target_flops or config.target_parameters:  # the order takes the place of a trigger
+        own = [name for name in own if not name.endswith("-pruning")] + ["target-pruning"]
+    return list(dict.fromkeys([*names, *own, *config.plugins]))

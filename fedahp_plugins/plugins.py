@@ -12,7 +12,7 @@ import pluggy
 from fedahp_plugins import hooks
 from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.packing import check_packable
-from fedahp_plugins.errors import FedAHPError, PluginError
+from fedahp_plugins.errors import ConfigError, FedAHPError, PluginError
 from fedahp_plugins.methods import BUILT_IN
 from fedahp_plugins.values import State
 
@@ -164,6 +164,8 @@ class Plugins:
         try:
             return impl.function(*(arguments[name] for name in impl.argnames))
         except Exception as error:
+            if hook == "on_start" and isinstance(error, ConfigError):  # a refusal, not a failure
+                raise
             reason = str(error) if isinstance(error, FedAHPError) else repr(error)
             raise PluginError(
                 f"The plugin '{impl.plugin_name}' failed in {hook}, so that step was undone: "

@@ -39,7 +39,10 @@ from fedahp_plugins.protocol.messages import (
 from fedahp_plugins.protocol.migration import old_model
 from fedahp_plugins.protocol.updates import write_tensors, write_update
 from fedahp_plugins.scoring import as_metrics
+from fedahp_plugins.structure.local import Received
 from fedahp_plugins.values import ClientId, Download, Purpose, Update
+
+_MAX_LOCAL_CUTS = 16
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Client:
         self._plugins = Plugins(plugins)
         self._start = {} if start is None else as_tensors(_weights_of(start))
         self._companions: dict[str, Tensors] = {}
+        #: How local layers have been cut, the latest first.
+        self._local_cuts: list[bytes] = []
         self._held: _Held | None = None
 
     @property
@@ -97,6 +102,10 @@ class Client:
         header, body = DownloadHeader.unseal(self._own_part(download))
         self._check_fit(header)
         self._plugins.require(header.settings)
+        cuts = self._local_cuts if header.local is None else [header.local, *self._local_cuts]
+        cuts = list(dict.fromkeys(cuts))[:_MAX_LOCAL_CUTS]
+        with reading():
+            local = [layouts.unpack_local(cut) for cut in cuts]
         held = self._held
         if held and held.header.coded and self._is_repeat(header):
             model = held.model
@@ -124,7 +133,7 @@ class Client:
             require_keys(layout, start)
         model = replace(model, base=model.base | supplied)
         self._held = _Held(_bare(header), model, time.time(), remembered=held is not None)
-        self._companions = companions
+        self._companions, self._local_cuts = companions, cuts
         # The user may train the tensors that they gave as the start, and ours stay as they are.
         self._start |= own_start(model)
         del held
@@ -133,7 +142,8 @@ class Client:
         state = {slot.name: torch.empty(slot.shape, dtype=slot.dtype) for slot in layout.values()}
         for name, tensor in state.items():
             tensor.copy_(peek(start, name).detach())
-        return Form(header.form).dress(layout.with_aliases(state))
+        state = layout.with_aliases(state)
+        return Form(header.form).dress(Received(state, local[0], local[1:]) if local else state)
 
     def send(
         self,
@@ -237,6 +247,8 @@ class Client:
     def to_bytes(self) -> bytes:
         """The client's whole state, compressed: the model that it holds, and its plugins'."""
         state: dict[str, Any] = {"id": self.client_id, "plugins": self._plugins.dump()}
+        if self._local_cuts:
+            state["local"] = self._local_cuts
         if self._held is None:
             return seal(Kind.CLIENT_STATE, state)
         held = self._held
@@ -257,6 +269,7 @@ class Client:
         with reading(), suppress(LacksStart):
             client = cls(state["id"], plugins, start)
             client._plugins.states = dict(state["plugins"])
+            client._local_cuts = list(state.get("local", ()))
             if "header" in state:
                 header, _ = DownloadHeader.unseal(state["header"], stored=True)
                 whole = layouts.unpack_names(state["names"], len(data), entries_of(client._start))
@@ -337,7 +350,7 @@ class Client:
 
 
 def _bare(header: DownloadHeader) -> DownloadHeader:
-    return replace(header, names=None, selection=None, moves=[], tensors={})
+    return replace(header, names=None, selection=None, moves=[], tensors={}, local=None)
 
 
 def _weights_of(weights: Any) -> Any:

@@ -1,19 +1,26 @@
-"""FedAHP's triggered pruning, made safe: it judges the trend, and cuts a little at a time."""
+"""FedAHP's triggered pruning, made free: it cuts only where it can tell what that costs.
+
+That is so if the server can score the cut model against the whole one on the spot, or else once the
+score has levelled off, when the guard would see any loss.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from itertools import count
 from statistics import fmean, pstdev
 
-import numpy as np
-
 from fedahp_plugins import Run, hookimpl
+from fedahp_plugins.policies.allocation import least_widths, widths_that_save
+from fedahp_plugins.policies.costs import costs_of
 from fedahp_plugins.policies.paper_pruning import has_new_score
+from fedahp_plugins.policies.trend import Trend, tolerance
+from fedahp_plugins.scoring import as_metrics, score_of
 from fedahp_plugins.values import State
 
-#: A prune takes this share of a wide layer. Narrower ones have less to spare, and lose less.
-_STEP, _WIDE = 1 / 3, 128
-#: Wide layers keep a multiple of this many channels, which vector units and GPUs run best.
-_ALIGNMENT, _ALIGN_FROM = 8, 64
+#: Each step leaves this share of the work.
+_STEP = 0.75
 _MIN_GAIN = 0.02
 
 
@@ -25,74 +32,76 @@ class TrendPruning:
         config = run.config
         if not config.rho_total or not has_new_score(run) or state.get("done"):
             return
-        scores = [score for _, score in run.scores]
-        waited = len(scores) - state.get("last", 0)
-        if run.progress.hold_pruning == "trial" and "last" in state:
-            state["longest_trial"] = max(state.get("longest_trial", 0), waited + 1)
+        waited = len(run.scores) - state.get("last", 0)
         if run.progress.hold_pruning or waited < 2 * config.patience:
             return
-        earlier = scores[-2 * config.patience : -config.patience]
-        recent = scores[-config.patience :]
-        level = abs(fmean(earlier))
-        if abs(fmean(recent) - fmean(earlier)) >= config.r_stab * config.patience * level:
+        version = run.version
+        why = _reason_to_wait(run)
+        if not (why or _cut_what_is_not_missed(run, state)):
+            why = _cut_on_a_plateau(run, state)
+        if run.version != version:
+            state["last"] = len(run.scores)
+        elif why:
+            run.say("not-pruning", f"not pruning: {why}", once=True)
+
+
+def steps(run: Run) -> Iterator[dict[str, int]]:
+    """Ever smaller widths, each with `_STEP` of the work of the one before, down to rho_total."""
+    if not run.channels.groups:
+        return
+    work, least = costs_of(run).work.sum(), least_widths(run, run.config.rho_total)
+    last = {name: len(alive) for name, alive in run.kept.items()}
+    for step in count(1):
+        widths = widths_that_save(run, work * (1 - _STEP**step), "work", least)
+        if widths == last:
             return
-        if fmean(recent) - scores[0] <= max(_MIN_GAIN * level, 3 * pstdev(earlier + recent)):
-            why = "the score is flat, but no better than at first, so this may not be convergence"
-        elif config.num_rounds and run.round + _rounds_to_recover(run, state) > config.num_rounds:
-            why = "too few rounds are left to recover from a prune"
-        elif _gain_at_the_end(run) >= config.r_stab * level:
-            why = "the score has paused, but its longer trend is still rising, so we wait"
-        elif prune_once(run):
-            state["last"] = len(scores)
-            return
-        else:
-            state["done"] = True
-            why = "no layer has a channel to spare within rho_total"
-        run.say("not-pruning", f"not pruning: {why}", once=True)
+        yield (last := widths)
 
 
-def prune_once(run: Run) -> bool:
-    """The next step: trunks are cut only when no branch can be. False if nothing could."""
-    trunks = run.channels.trunks
-    return _cut(run, run.kept.keys() - trunks) or _cut(run, trunks)
+def _reason_to_wait(run: Run) -> str | None:
+    config, (first_round, first), (last_round, _) = run.config, run.scores[0], run.scores[-1]
+    recent = [score for _, score in run.scores[-config.patience :]]
+    if fmean(recent) - first <= max(_MIN_GAIN * abs(fmean(recent)), 3 * pstdev(recent)):
+        return "the score is no better than at first, so nothing may have been learned yet"
+    # Time for the guard's trial, which counts scores, and as long again should it fail.
+    needed = config.guard_rounds * ((last_round - first_round) / (len(run.scores) - 1) + 1)
+    if config.num_rounds and run.round + needed > config.num_rounds:
+        return "too few rounds are left to recover from a prune"
+    return None
 
 
-def _cut(run: Run, names: set[str]) -> bool:
-    return run.narrow({n: _next_width(run, n, len(k)) for n, k in run.kept.items() if n in names})
+def _cut_what_is_not_missed(run: Run, state: State) -> bool:
+    """Take the steps that hardly move the score. One tolerance serves for the whole run.
 
-
-def _rounds_to_recover(run: Run, state: State) -> float:
-    """Time for the guard's trial, which counts scores, and as long again should it fail."""
-    trial: int = max(run.config.guard_rounds, state.get("longest_trial", 0))
-    return trial * (_rounds_per_score(run) + 1)
-
-
-def _gain_at_the_end(run: Run) -> float:
-    """The most that a score is likely to gain in the last round, or in this one if that is open.
-
-    A prune sets learning back by some rounds, which costs little only once it has levelled off.
+    A rise counts as a move too, and tries grow rare: otherwise luck would pass every step in time.
     """
-    rounds, scores = np.array(run.scores[len(run.scores) // 3 :]).T
-    if len(rounds) < 3:
-        return 0.0
-    (slope, _), covariance = np.polyfit(np.log(rounds), scores, 1, cov=True)
-    likely = float(slope + covariance[0, 0] ** 0.5)
-    return likely * _rounds_per_score(run) / (run.config.num_rounds or run.round)
+    if run.evaluate is None or len(run.scores) < 2 * state.get("tried", 0):
+        return False
+    state["tried"] = len(run.scores)
+    best, spent, now = None, 0.0, None
+    for widths in steps(run):
+        now = run.score() if now is None else now
+        score = score_of(as_metrics(run.evaluate(run.narrowed(widths).eval())), run.config)
+        if now is None or score is None:
+            break
+        if state.get("spent", 0) + max(spent, abs(score - now)) > tolerance(now):
+            break
+        best, spent = widths, max(spent, abs(score - now))
+    if best is None or not run.narrow(best):
+        return False
+    state["spent"] = state.get("spent", 0) + spent
+    return True
 
 
-def _rounds_per_score(run: Run) -> float:
-    return (run.scores[-1][0] - run.scores[0][0]) / (len(run.scores) - 1)
-
-
-def _next_width(run: Run, name: str, width: int) -> int:
-    group = run.channels.groups[name]
-    share = _STEP * min(max((group.size / _WIDE) ** 1.3, 1 / 4), 1)
-    wanted = width - int(width * share)
-    if wanted >= _ALIGN_FROM:
-        wanted = round(wanted / _ALIGNMENT) * _ALIGNMENT
-    return max(wanted, least_width(run, name))
-
-
-def least_width(run: Run, name: str) -> int:
-    width = run.channels.groups[name].width
-    return width - int(width * run.config.rho_total + 1e-9)
+def _cut_on_a_plateau(run: Run, state: State) -> str | None:
+    trend, level = Trend.fit(run.scores), run.scores[-1][1]
+    rest = trend.at([run.config.num_rounds or 2 * run.round]) - trend.at([run.round])
+    if rest.max() >= run.config.r_stab * abs(level):
+        return "the score is still rising, and would miss the channels"
+    if trend.scatter / math.sqrt(run.config.guard_rounds) > tolerance(level):
+        return "the score is too noisy to tell what a prune costs"
+    widths = next(steps(run), None)
+    if widths is None or not run.narrow(widths):
+        state["done"] = True
+        return "no layer has a channel to spare within rho_total"
+    return None

@@ -76,5 +76,23 @@ def unpack_selection(data: bytes, layout: Layout) -> Layout:
     return layout.select(selection)
 
 
+def pack_local(selection: Selection) -> bytes:
+    """A selection of tensors that are in no layout, since they stay on clients."""
+    cuts = [
+        [name, dim, len(kept), np.packbits(kept).tobytes()]
+        for name, dims in selection.items()
+        for dim, kept in dims.items()
+    ]
+    return _deflate(cuts) if cuts else b""
+
+
+def unpack_local(data: bytes) -> Selection:
+    selection: Selection = {}
+    for name, dim, size, bits in unpack(inflate(data, _MAX_DESCRIPTION)) if data else ():
+        kept = np.unpackbits(np.frombuffer(bits, np.uint8))[:size].astype(bool)
+        selection.setdefault(name, {})[dim] = kept
+    return selection
+
+
 def _deflate(value: Any) -> bytes:
     return zstandard.compress(pack(value), 9)

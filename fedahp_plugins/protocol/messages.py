@@ -63,9 +63,12 @@ class DownloadHeader(Header):
     moves: list[list[Any]] = field(default_factory=list)
     #: Plugins' per-weight tensors, by the name of each set.
     tensors: dict[str, bytes] = field(default_factory=dict)
+    #: With `selection`, if the model has local layers: the positions that are left in those.
+    local: bytes | None = None
 
     def check(self) -> None:
         super().check()
+        _expect(self.local, bytes | None)
         _expect(self.form, int)
         _expect_keys(self.tensors)
         _expect(self.seed, int)

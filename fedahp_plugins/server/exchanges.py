@@ -17,6 +17,7 @@ from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.errors import MessageError, PluginError
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.protocol.frame import Kind, seal
+from fedahp_plugins.protocol.layouts import pack_local
 from fedahp_plugins.protocol.messages import (
     ANY_VERSION,
     LIFE_BYTES,
@@ -193,11 +194,18 @@ class Exchanges:
             wants_grad_norm=plan.wants_grad_norm,
             moves=parcel.moves,
             tensors=self._coded_tensors(plan, target, addressee),
+            local=None if parcel.selection is None else self._local_selection(plan),
         )
         try:
             return header.seal(parcel.body)
         except TypeError as error:
             raise PluginError(f"In the settings of {list(plan.settings)}, {error}.") from error
+
+    def _local_selection(self, plan: Broadcast) -> bytes | None:
+        channels = self._run.channels
+        if not channels.follows_local:
+            return None
+        return pack_local(channels.local(self._shared.version.kept | plan.kept))
 
     def _coded_tensors(
         self, plan: Broadcast, target: Holding, addressee: ClientId | None

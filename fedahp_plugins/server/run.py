@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.lazy import Remade, peek
 from fedahp_plugins.codec.model import QuantisedModel
@@ -17,7 +19,7 @@ from fedahp_plugins.report import Event, RoundReport
 from fedahp_plugins.scoring import as_metrics, score_of
 from fedahp_plugins.server.shared_model import SharedModel
 from fedahp_plugins.structure.channels import Channels, Kept
-from fedahp_plugins.structure.choice import choose_channels, widths_after
+from fedahp_plugins.structure.choice import Importance, choose_channels, rank_channels, widths_after
 from fedahp_plugins.structure.flops import FlopCount
 from fedahp_plugins.values import ClientId, Publication, Receipt
 
@@ -165,15 +167,7 @@ class Run:
     def narrow(self, widths: Mapping[str, int]) -> bool:
         """Cut groups down to their most important channels. False if none could be cut."""
         before, size = self._shared.version, self._describe_size()
-        kept, refused = choose_channels(
-            self.channels,
-            before.kept,
-            widths,
-            self.config,
-            self.layout,
-            self.published,
-            self.learned,
-        )
+        kept, refused = self._choose(widths)
         for name, reason in (self.channels.left_whole | refused).items():
             self.say("left-whole", f"{name} is left whole: {reason}", once=True, layer=name)
         if kept == before.kept:
@@ -183,10 +177,23 @@ class Run:
         self._plugins.call("on_prune", run=self, before=self._shared.dump(before))
         return True
 
-    def regrow(self, before: Mapping[str, Any], reason: str) -> None:
-        """Put back the channels that `before` had. The others keep what they have learned since."""
+    def importance(self) -> dict[str, Importance]:
+        """For each group, how much each of the channels in `kept` matters."""
+        return rank_channels(
+            self.channels, self.kept, self.config, self.layout, self.published, self.learned
+        )
+
+    def narrowed(self, widths: Mapping[str, int]) -> nn.Module:
+        """A copy of the model as `narrow` would make it."""
+        return self.channels.resized(self.model, self.layout, self._choose(widths)[0])
+
+    def regrow(self, before: Mapping[str, Any], reason: str, unheard: bool = False) -> None:
+        """Put back the channels that `before` had. The others keep what they have learned since.
+
+        If `unheard`, the weights that read them start from zero, so the outputs stay as they are.
+        """
         old = self._shared.parse(before)
-        self._change_shape(lambda: self._shared.reshape(old.kept, fill=old))
+        self._change_shape(lambda: self._shared.regrow(old, unheard))
         self.say("restore", f"restored the pruned channels: {reason}", kept=self.kept)
 
     def roll_back(self, before: Mapping[str, Any], reason: str) -> None:
@@ -195,7 +202,9 @@ class Run:
         self._change_shape(lambda: self._shared.adopt(old))
         self.say("restore", f"went back to the model before the prune: {reason}", kept=self.kept)
 
-    def score(self, before: Mapping[str, Any] | None = None, regrown: bool = False) -> float | None:
+    def score(
+        self, before: Mapping[str, Any] | None = None, regrown: bool = False, unheard: bool = False
+    ) -> float | None:
         """Score a model now, as in `scores`; None if the server has no `evaluate`.
 
         It is the current model, or the one that `roll_back(before)` or `regrow(before)` would give.
@@ -206,7 +215,7 @@ class Run:
         try:
             if before is not None:
                 old = self._shared.parse(before)
-                self._shared.reshape(old.kept, fill=old) if regrown else self._shared.adopt(old)
+                self._shared.regrow(old, unheard) if regrown else self._shared.adopt(old)
             return score_of(as_metrics(self.evaluate(self._shared.view.copy())), self.config)
         finally:
             if self._shared.version is not current:
@@ -263,6 +272,10 @@ class Run:
     def load(self, data: Mapping[str, Any]) -> None:
         self.progress, self.traffic = Progress(**data["progress"]), Traffic(**data["traffic"])
         self.events = [Event(**event) for event in data["events"]]
+
+    def _choose(self, widths: Mapping[str, int]) -> tuple[Kept, dict[str, str]]:
+        cut = self._shared.version.kept
+        return choose_channels(self.channels, cut, widths, self.importance())
 
     def _change_shape(self, change: Callable[[], None]) -> None:
         old = self.layout

@@ -49,8 +49,14 @@ class SharedModel:
         pristine = {name: own for name, own in version.pristine.items() if name not in reached}
         self.adopt(replace(version, pristine=pristine))
 
-    def reshape(self, kept: Kept, fill: Version | None = None) -> None:
-        self.adopt(self.version.reshaped(kept, self.view.channels.layout(kept), fill))
+    def reshape(self, kept: Kept) -> None:
+        self.adopt(self.version.reshaped(kept, self.view.channels.layout(kept)))
+
+    def regrow(self, old: Version, unheard: bool) -> None:
+        version = self.version.reshaped(old.kept, old.layout, fill=old)
+        if unheard:
+            version = version.zeroed(self.view.channels.readers(old.kept, self.version.kept))
+        self.adopt(version)
 
     def adopt(self, version: Version) -> None:
         """The user sees what clients get: they trained that, and it scores better.
@@ -69,7 +75,7 @@ class SharedModel:
             untouched = (peek(version.weights, name) == quantised.base[name]).all(1, keepdim=True)
             return torch.where(untouched, own, peek(published, name))
 
-        self.view.show(version.layout, shown)
+        self.view.show(version.layout, shown, version.kept)
 
     def dump(self, version: Version) -> dict[str, Any]:
         return version.dump(self.start)

@@ -113,6 +113,27 @@ class Version:
         quantised = QuantisedModel(layout, base, *offsets, old.recipes)
         return replace(version, quantised=quantised, log=(), logged_after=number)
 
+    def zeroed(self, masks: Tensors) -> Version:
+        """With zeros, to within a step, at positions that `reshaped` has just brought back."""
+        old = self.quantised
+        weights, base = dict(self.weights), dict(old.base)
+        grid, walk = dict(old.grid), dict(old.walk)
+        for name, mask in masks.items():
+            coded = [offsets for offsets in (grid, walk) if name in offsets]
+            if weights[name].is_complex() or (name in old.recipes and not coded):
+                continue
+            weights[name] = weights[name].masked_fill(mask, 0)
+            if not coded:
+                base[name] = base[name].masked_fill(mask, 0)
+            rest = -base[name]
+            for offsets in coded:
+                step, integers = offsets[name].step, offsets[name].integers
+                wanted = (rest / step).round() if step else torch.zeros_like(rest)
+                offsets[name] = Quantised(step, narrow(torch.where(mask, wanted.int(), integers)))
+                rest = rest - wanted * step
+        quantised = QuantisedModel(self.layout, base, grid, walk, old.recipes)
+        return replace(self, weights=weights, quantised=quantised)
+
     def back_to(self, earlier: Version) -> Version:
         """The next version, with exactly the model of an earlier one."""
         number = self.number + 1

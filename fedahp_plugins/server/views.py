@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from fedahp_plugins.codec.arrays import Arrays, Form, as_tensors, layout_of_arrays
 from fedahp_plugins.codec.layout import Layout, Tensors, real
-from fedahp_plugins.structure.channels import Channels
+from fedahp_plugins.structure.channels import Channels, Kept
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.flops import FlopCount, count_flops
 from fedahp_plugins.structure.inputs import run
 from fedahp_plugins.structure.late import settled
+from fedahp_plugins.structure.local import follow_prune
 from fedahp_plugins.structure.modules import layout_of
 from fedahp_plugins.structure.resize import load_one_by_one
 from fedahp_plugins.structure.untrained import mark_untrained
@@ -47,11 +48,14 @@ class ModuleView:
         self.model, self.inputs = settled(copy_model(model), inputs, config.seed), inputs
         self.whole = layout_of(self.model, config.local_keys)
         shared = self.whole.with_aliases(dict.fromkeys(self.whole, torch.empty(0)))
-        mark_untrained(self.model, [key for key in self.model.state_dict() if key not in shared])
+        local = [key for key in self.model.state_dict() if key not in shared]
+        mark_untrained(self.model, local)
         self.channels = (
             _Unprunable(self.whole)
             if inputs is None
-            else Channels(self.model, inputs, self.whole, paddable, config.prune_frozen)
+            else Channels(
+                self.model, inputs, self.whole, paddable, config.prune_frozen, bool(local)
+            )
         )
         layers = dict(self.model.named_modules())
         #: What tells this job's model from another with the same shapes.
@@ -80,7 +84,9 @@ class ModuleView:
     def state(self) -> Tensors:
         return self.model.state_dict()
 
-    def show(self, layout: Layout, make: Make) -> None:
+    def show(self, layout: Layout, make: Make, kept: Kept | None = None) -> None:
+        if self.channels.follows_local and layout is not self._layout:
+            follow_prune(self.model, self.channels.local(kept or {}))
         load_one_by_one(self.model, layout, make)
         self._layout = layout
 
@@ -129,7 +135,7 @@ class ArraysView:
     def state(self) -> Tensors:
         return {name: self._make(name).to(slot.dtype) for name, slot in self.whole.items()}
 
-    def show(self, layout: Layout, make: Make) -> None:
+    def show(self, layout: Layout, make: Make, kept: Kept | None = None) -> None:
         self._make = make
 
     def copy(self) -> Any:

@@ -8,13 +8,17 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from fedahp_plugins.codec.layout import Layout, Selection, Tensors
+from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.inputs import brief
 from fedahp_plugins.structure.layers import is_norm
+from fedahp_plugins.structure.local import follow_prune
 from fedahp_plugins.structure.pretrained import config_dimensions, is_pretrained
+from fedahp_plugins.structure.resize import load_one_by_one
 from fedahp_plugins.structure.shapes import owners
 
 if TYPE_CHECKING:
@@ -40,9 +44,8 @@ class Channels:
         self._model, self._inputs, self._whole = model, inputs, whole
         self._prune_frozen = prune_frozen
         # Padding does not reach a local layer, whose bias would bring the channel back to life.
-        self._follow_local = follow_local and not paddable
-        self._pretrained = any(map(is_pretrained, model.modules()))
-        self._paddable = paddable or self._pretrained
+        self.follows_local = follow_local and not paddable
+        self._paddable = paddable or any(map(is_pretrained, model.modules()))
         #: The shared tensors and the local ones, unpruned; known once the model is traced.
         self._everything = whole
 
@@ -80,20 +83,43 @@ class Channels:
         selection = self._selection([(self.groups[g], kept[g]) for g in kept])
         return {key: dims for key, dims in selection.items() if key not in self._whole}
 
+    def resized(self, model: nn.Module, layout: Layout, kept: Kept) -> nn.Module:
+        """A copy of `model`, which has `layout`, with the `kept` channels; new ones are zeros."""
+        copy, state, target = copy_model(model), model.state_dict(), self.layout(kept)
+        load_one_by_one(copy, target, lambda name: layout[name].move(state[name], target[name]))
+        follow_prune(copy, self.local(kept))
+        return copy
+
+    def readers(self, had: Kept, has: Kept) -> Tensors:
+        """In the model that `had` channels: masks of the weights that read those not in `has`."""
+        layout, masks = self.layout(had), Tensors()
+        for name, alive in has.items():
+            for member in self.groups[name].members:
+                slot = layout.get(member.key)
+                if slot and len(slot.shape) > 1 and not member.produces:
+                    gone = np.zeros(slot.full_shape[member.dim], dtype=bool)
+                    gone[member.positions[~np.isin(member.channels, alive)]] = True
+                    mask = torch.from_numpy(gone[slot.kept.get(member.dim, slice(None))])
+                    mask = mask.view(-1, *[1] * (len(slot.shape) - 1 - member.dim))
+                    masks[slot.name] = masks.get(slot.name, mask) | mask
+        return masks
+
     @cached_property
-    def fields(self) -> dict[str, str] | None:
+    def fields(self) -> dict[str, str]:
         """For a Hugging Face model: the groups whose width its config can say, and in what field.
 
         Groups in one field must keep one width, or they are saved padded, as all others are.
         """
-        if not self._pretrained:
-            return None
-        fields = config_dimensions(self._model)
+        spans = {
+            name: {(m.key.replace(".base_layer", ""), m.dim) for m in group.members}  # LoRA's
+            for name, group in self.groups.items()
+        }
+        prunable = set().union(*spans.values())
         return {
             name: field
-            for name, group in self.groups.items()
-            for field, dimensions in fields.items()
-            if all((member.key, member.dim) in dimensions for member in group.members)
+            for field, dimensions in config_dimensions(self._model).items()
+            for name, span in spans.items()
+            if dimensions <= prunable and span & dimensions
         }
 
     def importance(
@@ -160,7 +186,7 @@ class Channels:
     def _off_limits(self, group: Group, norms: set[str]) -> str | None:
         for member in group.members:
             if member.key not in self._whole:
-                if not (self._follow_local and member.key in norms):
+                if not (self.follows_local and member.key in norms):
                     return f"it reaches '{member.key}', which stays on the clients"
             elif self._whole[member.key].role == "frozen" and not self._prune_frozen:
                 return f"it reaches the frozen '{member.key}' (prune_frozen allows that)"

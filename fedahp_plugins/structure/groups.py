@@ -169,7 +169,7 @@ def _axes(side: Side, keys: dict[int, str]) -> Iterator[Axis]:
     if kind is not None:
         axes = kind.outputs(layer) if outward else kind.inputs(layer)
         if not axes and kind.widths(layer):
-            raise Unsupported(f"it shares its width with a {type(layer).__name__}")
+            raise Unsupported(f"it shares its width with a layer of type {type(layer).__name__}")
     for axis in axes:
         if id(axis.tensor) not in keys:
             raise Unsupported(f"it reaches {node.name}, whose weights are computed, not stored")

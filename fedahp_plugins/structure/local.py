@@ -2,96 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedahp_plugins.codec.layout import Selection, Slot, Tensors
+from fedahp_plugins.codec.layout import Selection, Slot, is_dense
 from fedahp_plugins.errors import ModelError
 from fedahp_plugins.structure.shapes import load_versioned, owners, resize, shapes_of
 from fedahp_plugins.structure.untrained import mark_untrained, untrained_keys
 
-#: On each layer that was cut: tensor name to its present slot and its whole values at the cut.
-_MEMORY = "_fedahp_local"
+#: On each layer that follows prunes: a `_Cut` for each of its tensors, by name.
+_CUTS = "_fedahp_local"
+
+
+class _Cut(NamedTuple):
+    #: The present slot, and those in which a user may have stored the tensor earlier.
+    slots: tuple[Slot, ...]
+    #: The values of all positions, of which only those that are gone are up to date.
+    whole: Tensor
+
+    def merged(self, tensor: Tensor) -> Tensor:
+        """`whole` with the values of `tensor`, which has the shape of one of the slots."""
+        for slot in *self.slots, self.slots[0].unpruned:
+            if tensor.shape == slot.shape:
+                return slot.move(tensor.detach(), slot.unpruned, self.whole.to(tensor))
+        raise ModelError(
+            f"The local '{self.slots[0].name}' has shape {tuple(tensor.shape)}, from a prune that "
+            "this client no longer knows of. Keep its Client and its local layers together."
+        )
+
+    def cropped(self) -> Tensor:
+        return self.slots[0].unpruned.move(self.whole, self.slots[0])
 
 
 class Received(dict[str, Tensor]):
-    """A state dict that also says which positions of the local tensors are left."""
+    """A state dict that also says which positions of the local tensors are left, and once were."""
 
-    def __init__(self, state: Mapping[str, Tensor], local: Selection | None = None) -> None:
+    def __init__(
+        self, state: Mapping[str, Tensor], local: Selection, earlier: Sequence[Selection] = ()
+    ) -> None:
         super().__init__(state)
-        self.local = local or {}
+        self.local, self.earlier = local, earlier
 
     def copy(self) -> Received:
-        return Received(self, self.local)
+        return self | {}
+
+    def __or__(self, other: Any) -> Received:  # type: ignore[override]
+        return Received({**self, **other}, self.local, self.earlier)
 
 
-def follow_prune(model: nn.Module, selection: Selection) -> None:
-    """Cut the local tensors down to `selection`. Those that it does not name become whole."""
+def follow_prune(model: nn.Module, selection: Selection, earlier: Sequence[Selection] = ()) -> None:
+    """Cut the local tensors down to `selection`. Those that it does not name become whole.
+
+    From then on, values of the whole size or of an `earlier` one can be loaded into them.
+    """
     untrained, values = untrained_keys(model), {}
     for key, layer, leaf in owners(model):
-        memory = vars(layer).get(_MEMORY, {})
-        if key in selection or leaf in memory:
-            kept = selection.get(key, {})
-            whole = _whole(key, layer, leaf, kept)
-            slot = Slot(key, tuple(whole.shape), whole.dtype, "exact", kept=kept)
-            values[key] = replace(slot, kept={}).move(whole, slot)
-            memory.pop(leaf, None)
-            if kept:
-                vars(layer).setdefault(_MEMORY, {})[leaf] = slot, whole
+        tensor, old = getattr(layer, leaf), _cuts(layer).get(leaf)
+        masks = [each.get(key, {}) for each in (selection, *earlier)]
+        if old is None and not any(masks):
+            continue
+        if old is None:
+            lengths = {dim: len(kept) for each in masks for dim, kept in each.items()}
+            shape = tuple(lengths.get(dim, size) for dim, size in enumerate(tensor.shape))
+            slots = tuple(Slot(key, shape, tensor.dtype, "exact", kept=kept) for kept in masks)
+            old = _Cut(slots, torch.full(shape, float(leaf in ("weight", "running_var"))))
+        if _CUTS not in vars(layer):
+            layer.register_load_state_dict_pre_hook(_crop_what_is_loaded)
+        cut = _Cut(tuple(replace(old.slots[0], kept=kept) for kept in masks), old.merged(tensor))
+        vars(layer).setdefault(_CUTS, {})[leaf], values[key] = cut, cut.cropped()
     if values:
-        _assign(model, values)
+        resize(model, shapes_of(values))
+        load_versioned(model, values, strict=False)
         mark_untrained(model, untrained)
+
+
+def following(model: nn.Module) -> set[str]:
+    """The keys of the tensors that crop what is loaded into them."""
+    return {key for key, layer, leaf in owners(model) if leaf in _cuts(layer)}
+
+
+def stop_following(model: nn.Module) -> None:
+    for layer in model.modules():
+        _cuts(layer).clear()
 
 
 def read_local(model: nn.Module, keys: Iterable[str]) -> dict[str, Any]:
     """Copies of these state-dict entries, at their whole size."""
     state = model.state_dict()
-    entries = {k: state[k].clone() if isinstance(state[k], Tensor) else state[k] for k in keys}
+    entries = {key: state[key].clone() if is_dense(state[key]) else state[key] for key in keys}
     for key, layer, leaf in owners(model):
-        if key in entries and leaf in vars(layer).get(_MEMORY, {}):
-            entries[key] = _whole(key, layer, leaf, {})
+        if key in entries and leaf in _cuts(layer):
+            entries[key] = _cuts(layer)[leaf].merged(entries[key])
     return entries
 
 
 def write_local(model: nn.Module, entries: Mapping[str, Any]) -> None:
     """Load what `read_local` gave, however the model is cut now."""
-    state = dict(entries)
-    for key, layer, leaf in owners(model):
-        memory = vars(layer).get(_MEMORY, {})
-        if key in state and leaf in memory:
-            slot, _ = memory[leaf]
-            memory[leaf] = slot, state[key]
-            state[key] = replace(slot, kept={}).move(state[key], slot)
-    resize(model, shapes_of(state))
-    load_versioned(model, state, strict=False)
+    cropping = following(model)
+    resize(model, {key: shape for key, shape in shapes_of(entries).items() if key not in cropping})
+    load_versioned(model, entries, strict=False)
 
 
-def _whole(key: str, layer: nn.Module, leaf: str, kept: Mapping[int, Any]) -> Tensor:
-    """The tensor's present values, among the remembered ones of the positions that it lacks."""
-    tensor: Tensor = getattr(layer, leaf).detach().clone()
-    slot: Slot
-    if leaf in vars(layer).get(_MEMORY, {}):
-        slot, whole = vars(layer)[_MEMORY][leaf]
-    else:
-        shape = tuple(len(kept[d]) if d in kept else n for d, n in enumerate(tensor.shape))
-        slot = Slot(key, shape, tensor.dtype, "exact", kept=kept)
-        whole = torch.full(shape, float(leaf in ("weight", "running_var")))
-    if tensor.shape == slot.full_shape:
-        return tensor
-    if tensor.shape != slot.shape:
-        raise ModelError(
-            f"The local '{key}' has shape {tuple(tensor.shape)}, from an earlier prune, and we "
-            "cannot tell which channels those are. Keep a site's module from round to round."
-        )
-    return slot.move(tensor, replace(slot, kept={}), whole.to(tensor))
+def _cuts(layer: nn.Module) -> dict[str, _Cut]:
+    cuts: dict[str, _Cut] = vars(layer).get(_CUTS, {})
+    return cuts
 
 
-def _assign(model: nn.Module, values: Tensors) -> None:
-    resize(model, shapes_of(values))
-    for key, layer, leaf in owners(model):
-        if key in values:
-            getattr(layer, leaf).detach().copy_(values[key])
+def _crop_what_is_loaded(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    cuts = _cuts(layer)
+    for leaf, cut in cuts.items():
+        if prefix + leaf in state:
+            cuts[leaf] = cut._replace(whole=cut.merged(state[prefix + leaf]))
+            state[prefix + leaf] = cuts[leaf].cropped()

@@ -18,7 +18,7 @@ from fedahp_plugins.codec.layout import Layout, Selection, Slot
 from fedahp_plugins.structure.copies import copy_model, make_eager
 from fedahp_plugins.structure.inputs import brief, run, tensors_in
 from fedahp_plugins.structure.layers import kind_of
-from fedahp_plugins.structure.local import follow_prune
+from fedahp_plugins.structure.local import follow_prune, stop_following
 from fedahp_plugins.structure.modules import layout_of
 from fedahp_plugins.structure.resize import load_one_by_one
 
@@ -39,6 +39,7 @@ class Probe:
         self.model = make_eager(copy_model(model)).cpu().eval()
         self.model._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
         follow_prune(self.model, {})
+        stop_following(self.model)
         now = model.state_dict()
         load_one_by_one(
             self.model,

@@ -14,12 +14,16 @@ from torch.utils._pytree import tree_map_only
 
 from fedahp_plugins.structure.copies import copy_model, unwrapped
 from fedahp_plugins.structure.inputs import as_call, tensors_in
+from fedahp_plugins.structure.pretrained import is_pretrained
 
 
 def trace_program(model: nn.Module, inputs: Any) -> torch.export.ExportedProgram:
     plain = unwrapped(copy_model(model)).cpu().eval()
     for parameter in plain.parameters():  # the archive cannot hold channels_last
         parameter.data = parameter.data.contiguous()
+    for module in filter(is_pretrained, plain.modules()):
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            vars(module.config)["use_cache"] = False  # a program cannot return the cache object
     # Copies, since the tracer takes one tensor that is given twice for one input.
     given = tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), as_call(inputs))
     fixed = _trace(plain, given, 0)  # first, since it is much the quickest to fail

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.layout import Layout, is_dense, require_keys
 from fedahp_plugins.errors import ModelError
-from fedahp_plugins.structure.local import Received, follow_prune
+from fedahp_plugins.structure.local import Received, follow_prune, following, stop_following
 from fedahp_plugins.structure.pretrained import note_resize
 from fedahp_plugins.structure.shapes import load_versioned, resize, shapes_of
 
@@ -48,7 +48,7 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor], strict: bool 
     an optimizer made earlier raises at its next step, and must be made again. Entries
     that never travel, such as a layer's extra state, stay as they are if `state` lacks them.
     """
-    local = state.local if isinstance(state, Received) else None
+    received = state if isinstance(state, Received) else None
     if notice := _unpadding.get():
         state, notice.used = notice.layout.crop(state), True
     current = model.state_dict(keep_vars=True)
@@ -64,11 +64,16 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor], strict: bool 
     )
     complete.update({name: _as_stored(entry, current.get(name)) for name, entry in state.items()})
     complete._metadata = getattr(state, "_metadata", None)
-    note_resize(model, resize(model, shapes_of(complete)), None)
-    result = load_versioned(model, complete, strict)
-    if local is not None:
-        follow_prune(model, local)
-    return result
+    if received is not None:
+        follow_prune(model, received.local, received.earlier)
+    cropping = following(model)
+    shapes = {name: shape for name, shape in shapes_of(complete).items() if name not in cropping}
+    changed = resize(model, shapes)
+    if changed and received is None and cropping & complete.keys():  # a whole other model
+        stop_following(model)
+        resize(model, shapes_of(complete))
+    note_resize(model, changed, None)
+    return load_versioned(model, complete, strict)
 
 
 def load_one_by_one(model: nn.Module, layout: Layout, make: Callable[[str], Tensor]) -> None:

@@ -28,13 +28,16 @@ def mark_untrained(model: nn.Module, keys: Iterable[str]) -> None:
 def untrained_keys(model: nn.Module) -> list[str]:
     """The marked keys, unless one has changed: a site need not use all its local layers."""
     keys = []
+    weights_changed: list[bool] = []
+    statistics_changed: list[bool] = []
     for path, layer in model.named_modules(remove_duplicate=False):
         for leaf, digest in vars(layer).get(_MARK, {}).items():
             tensor = getattr(layer, leaf, None)
-            if not is_dense(tensor) or _digest(tensor) != digest:
-                return []
+            changed = statistics_changed if leaf.startswith("running_") else weights_changed
+            changed.append(not is_dense(tensor) or _digest(tensor) != digest)
             keys.append(f"{path}.{leaf}".removeprefix("."))
-    return keys
+    # A mere forward pass in train mode moves the statistics.
+    return [] if any(weights_changed or statistics_changed) else keys
 
 
 def _digest(tensor: Tensor) -> str:

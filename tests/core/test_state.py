@@ -194,7 +194,7 @@ def test_untouched_embedding_rows_are_unchanged_and_nearly_free():
     assert reports[-1].bytes_up + reports[-1].bytes_down < 2000
 
 
-def test_local_keys_are_never_sent_touched_or_pruned():
+def test_local_keys_are_never_sent_or_touched_and_follow_a_prune():
     model = nn.Sequential(
         *support.mlp(norm=True)[:3], nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 3)
     )
@@ -206,8 +206,8 @@ def test_local_keys_are_never_sent_touched_or_pruned():
 
     three_rounds(run, train)
     assert counters[-3:] == [2, 4, 6]
-    assert_same(run.model[1].state_dict(), model[1].state_dict())
-    assert (run.model[0].out_features, run.model[3].out_features) == (24, 12)
+    assert_same(run.model[1].state_dict(), nn.BatchNorm1d(18).state_dict())
+    assert (run.model[0].out_features, run.model[3].out_features) == (18, 12)
     run.server.begin_round(["new"])
     assert not any(key.startswith("1.") for key in ahp.Client().receive(run.server.send("new")))
 

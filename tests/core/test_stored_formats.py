@@ -37,7 +37,8 @@ def test_a_checkpoint_in_the_middle_of_a_guards_trial():
     server = support.server(support.mlp(norm=True))
     server.restore(V1 / "checkpoint")
     support.assert_same(server.model.state_dict(), load_file(V1 / "model.safetensors"))
-    report = support.play(server, {0: ahp.Client()}, lambda _: 0.1, support.mlp(norm=True))
+    model = support.mlp(norm=True)
+    report = support.play(server, {0: ahp.Client()}, lambda m: m[0].out_features / 120, model)
     assert report.round == 4
     assert server.finish()[0].out_features == 24
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import struct
 
@@ -73,6 +74,7 @@ def test_the_demo_ends_with_a_table_of_both_methods(capsys):
     table = capsys.readouterr().out.rpartition("accuracy ┃")[2]
     assert "fedavg" in table
     assert "fedahp" in table
+    assert re.search(r"ends with [45]\d% of the FLOPs", table)
 
 
 @pytest.mark.parametrize(
@@ -112,9 +114,19 @@ def test_a_users_model_is_checked_and_trained(tmp_path, capsys):
     assert main(["check", "own_net:net", "--input", "1,16,16"]) == 0
     said = capsys.readouterr().out
     assert "now: 10,690 parameters, 10,640 FLOPs" in said
-    assert "after prune 1: 9,889 parameters, 9,842 FLOPs" in said
+    assert "after prune 1: 7,753 parameters, 7,714 FLOPs" in said
     assert "at rho_total=0.85: 1,612 parameters, 1,596 FLOPs" in said
     assert "3 is left whole: it is an output" in said
+    assert "target_flops=0.05 and target_parameters=0.051" in said
+    check = "check own_net:net --input 1,16,16 --num-rounds 40 --target-flops"
+    assert main(f"{check} 0.5".split()) == 0
+    said = capsys.readouterr().out
+    assert "reached after round 5" in said
+    assert "at the target: 5,350 parameters, 5,320 FLOPs" in said
+    assert main(f"{check} 0.01".split()) == 2
+    refusal = capsys.readouterr()
+    assert "is left whole" in refusal.out
+    assert "nearest is target_flops=0.05." in refusal.err
     assert main(f"run {SMALL} --model own_net.py:net".split()) == 0
     assert "10,690" in capsys.readouterr().out
 

@@ -4,8 +4,9 @@ from scipy.optimize import minimize
 from torch import nn
 
 import fedahp_plugins as ahp
-from fedahp_plugins.policies.adaprunefl.solver import Shares, solve_linear
+from fedahp_plugins.policies.adaprunefl.solver import solve, solve_linear
 from fedahp_plugins.policies.adaprunefl.timing import Reply, fit_speed, host_delay
+from fedahp_plugins.policies.costs import Shares
 from tests import support
 
 FLOOR = 0.2
@@ -43,7 +44,7 @@ def test_so_does_the_one_for_costs_that_go_with_both_widths(seed):
     def cost(ratios):
         return costs @ (np.append(ratios, 1) * np.append(1, ratios))
 
-    ratios, best = shares.solve(costs, budget, FLOOR), general_optimum(cost, weights, budget)
+    ratios, best = solve(shares, costs, budget, FLOOR), general_optimum(cost, weights, budget)
     assert cost(ratios) == pytest.approx(cost(best), rel=0.01)
     assert np.average(np.log(ratios / best), weights=weights) == pytest.approx(0, abs=0.01)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -14,7 +15,9 @@ import fedahp_plugins as ahp
 from fedahp_plugins.lab import models
 from fedahp_plugins.lab.commands.flags import add_flags, given, positive
 from fedahp_plugins.lab.display import console
-from fedahp_plugins.policies.trend_pruning import least_width, prune_once
+from fedahp_plugins.policies.allocation import least_widths
+from fedahp_plugins.policies.target_pruning import cut_to_target, cutting_rounds, nearest_target
+from fedahp_plugins.policies.trend_pruning import steps
 
 _TRIAL_ROUNDS = 5
 
@@ -28,37 +31,59 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> None:
     model, inputs = _model_and_inputs(arguments.model, arguments.input)
-    server = ahp.Server(model, inputs, ahp.Config(**given(arguments, ahp.Config)))
-    run = server.run
-    before, widths = run.report(), {name: len(kept) for name, kept in run.kept.items()}
-    first, later, upload = _message_sizes(server, arguments.cohort)
-    stages = {"now": before}
-    for count in 1, 2, 3:
-        if prune_once(run):
-            stages[f"after prune {count}"] = run.report()
-    run.narrow({name: least_width(run, name) for name in widths})
-    stages[f"at rho_total={server.config.rho_total}"] = run.report()
-
-    table = Table("shrinks", "channels", "at least", "tensors that follow")
-    for name, kept in run.kept.items():
-        group = run.channels.groups[name]
-        keys = {member.key for member in group.members}
-        table.add_row(
-            name, str(widths[name] * group.parts), str(len(kept) * group.parts), str(len(keys))
+    config = ahp.Config(**given(arguments, ahp.Config))
+    # First without the target, so that one that is refused comes with its reasons.
+    server = ahp.Server(model, inputs, config.replace(target_flops=None, target_parameters=None))
+    run, stages = server.run, {"now": server.run.report()}
+    _print_groups(run)
+    _print_messages(server, arguments.cohort)
+    if config.target_flops or config.target_parameters:
+        run = ahp.Server(model, inputs, config).run
+        cut_to_target(run)
+        stages["at the target"] = run.report()
+        last = cutting_rounds(config.num_rounds)[-1]
+        console.print(f"\nThe target is reached after round {last}:")
+    else:
+        for count in 1, 2, 3:
+            if run.narrow(next(steps(run), {})):
+                stages[f"after prune {count}"] = run.report()
+        run.narrow(least_widths(run, config.rho_total))
+        stages[f"at rho_total={config.rho_total}"] = run.report()
+        console.print("\nWithout a target, a prune is made only if the score does not suffer:")
+    for stage, size in stages.items():
+        flops = f", {size.flops:,} FLOPs" if size.flops else ""
+        console.print(f"  {stage}: {size.parameters:,} parameters{flops}", soft_wrap=True)
+    if "at the target" in stages:
+        widths = (
+            f"{name} {len(alive) * run.channels.groups[name].parts}"
+            for name, alive in run.kept.items()
         )
-    console.print(table if widths else "No layer can shrink. The codec works all the same.")
+        console.print(f"  its widths: {', '.join(widths)}", soft_wrap=True)
+    console.print(f"  not counted: {', '.join(run.flops.uncounted) or 'nothing'}", soft_wrap=True)
+
+
+def _print_groups(run: ahp.Run) -> None:
+    table = Table("shrinks", "width", "tensors that follow")
+    for name, group in run.channels.groups.items():
+        width = f"{group.width} heads" if group.heads else str(group.size)
+        table.add_row(name, width, str(len({member.key for member in group.members})))
+    console.print(table if table.rows else "No layer can shrink. The codec works all the same.")
     for name, reason in run.channels.left_whole.items():
         console.print(f"{name} is left whole: {reason}", soft_wrap=True)
+    if table.rows:
+        least = {
+            n: math.ceil(1000 * s) / 1000 for n, s in nearest_target(run)._asdict().items() if s
+        }
+        options = " and ".join(f"target_{name}={share}" for name, share in least.items())
+        console.print(f"The least that can be ordered is {options}", soft_wrap=True)
+
+
+def _print_messages(server: ahp.Server, cohort: int) -> None:
+    plain = 4 * sum(slot.size for slot in server.run.layout.values())
+    first, later, upload = _message_sizes(server, cohort)
     lines = [
-        "\nEach prune waits for the score to level off, and the guard stops them if it suffers:",
-        *(
-            f"  {stage}: {size.parameters:,} parameters"
-            + (f", {size.flops:,} FLOPs" if size.flops else "")
-            for stage, size in stages.items()
-        ),
-        f"  not counted: {', '.join(run.flops.uncounted) or 'nothing'}",
-        f"Messages before any prune, for random updates in a cohort of {arguments.cohort}:",
-        f"  float32, each way: {decimal(4 * sum(s.size for s in run.layout.select({}).values()))}",
+        f"\nMessages before any prune, for random updates in a cohort of {cohort}:",
+        f"  float32, each way: {decimal(plain)}",
         f"  a client's first download: {decimal(first)}",
         f"  its download in round {_TRIAL_ROUNDS}: {decimal(later)} (later ones are smaller)",
         f"  an upload: {decimal(upload)}",

@@ -11,6 +11,8 @@ from fedahp_plugins.lab.experiment import Experiment, workload
 from fedahp_plugins.lab.simulation import simulate
 from fedahp_plugins.lab.task import Task
 
+_TARGET_FLOPS = 0.5
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, Experiment, "changes to the workload")
@@ -20,7 +22,15 @@ def main(arguments: Namespace) -> None:
     task = Task(workload("digits", **given(arguments, Experiment)), seed=0)
     console.print(f"scikit-learn's digits, dealt out unevenly to {task.experiment.clients} clients")
     summaries = []
-    for method in "fedavg", "fedahp":
-        with progress(method, task.experiment.rounds) as show:
-            summaries.append(simulate(task, Config(method=method), on_round=show))
+    for config in Config(method="fedavg"), Config(target_flops=_TARGET_FLOPS):
+        with progress(config.method, task.experiment.rounds) as show:
+            summaries.append(simulate(task, config, on_round=show))
     print_summaries(summaries)
+    theirs, ours = summaries
+    share = f"{ours.flops / theirs.flops:.0%} of the" if ours.flops and theirs.flops else "fewer"
+    console.print(
+        f"Asked for target_flops={_TARGET_FLOPS}, FedAHP ends with {share} FLOPs, at "
+        f"{ours.accuracy:.1%} accuracy to FedAvg's {theirs.accuracy:.1%}, and sends "
+        f"{ours.saving:.0f}x fewer bytes.",
+        soft_wrap=True,
+    )

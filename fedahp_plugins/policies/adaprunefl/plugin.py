@@ -9,8 +9,9 @@ from statistics import median
 import numpy as np
 
 from fedahp_plugins import Broadcast, Run, hookimpl
-from fedahp_plugins.policies.adaprunefl.solver import Floats, Shares
+from fedahp_plugins.policies.adaprunefl.solver import solve
 from fedahp_plugins.policies.adaprunefl.timing import MEMORY, Reply, Speed, fit_speed, host_delay
+from fedahp_plugins.policies.costs import FLOPS_PER_WEIGHT, Floats, Shares, costs_of
 from fedahp_plugins.structure.channels import Kept
 from fedahp_plugins.values import State
 
@@ -22,14 +23,10 @@ _UNSEEN_QUANTILE = 0.9
 _WIDTH_STEPS = 8
 #: The deadline is what this share of the fleet, the quickest, needs for the whole model.
 _WHOLE_QUANTILE = 0.1
-#: A trunk matters this many times as much as a branch.
-_TRUNK_WEIGHT = 30.0
 #: A client that needs this many times the deadline with the thinnest branches is an outlier.
 _MAX_STRETCH = 4
 #: Links vary, and the round waits for the unluckiest: all times allow for one this much slower.
 _LINK_MARGIN = 1.5
-#: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
-_FLOPS_PER_WEIGHT = 2
 
 
 @dataclass(frozen=True)
@@ -108,7 +105,7 @@ def _plan(run: Run, state: State) -> dict[str, list[float]]:
         deadline = max([deadline, *needs.values()])
     state["deadline"], plans = deadline, {}
     for client, speed in late.items():
-        ratios = costs.shares.solve(seconds[client], deadline - speed.fixed, floors[client])
+        ratios = solve(costs.shares, seconds[client], deadline - speed.fixed, floors[client])
         if _worth(time_with(client, np.ones_like(ratios)), time_with(client, ratios)):
             plans[client] = ratios.tolist()
     return plans
@@ -146,7 +143,7 @@ def _late_clients(run: Run, state: State) -> tuple[float, dict[str, Speed]]:
 
 def _work(run: Run) -> float:
     weights = sum(slot.size for slot in run.layout.with_role("trained"))
-    return (run.flops.total or 0) + _FLOPS_PER_WEIGHT * weights
+    return (run.flops.total or 0) + FLOPS_PER_WEIGHT * weights
 
 
 def _worth(before: float, after: float) -> bool:
@@ -154,22 +151,8 @@ def _worth(before: float, after: float) -> bool:
 
 
 def _costs(run: Run, state: State) -> _Costs:
-    slots = run.layout.with_role("trained", "frozen")
-    row_of = {slot.name: row for row, slot in enumerate(slots)}
-    spans = np.zeros((2, len(slots), len(run.kept)))
-    for column, (name, alive) in enumerate(run.kept.items()):
-        for member in run.channels.groups[name].members:
-            if member.key in row_of:
-                present = np.isin(member.channels, alive).sum()
-                length = run.layout[member.key].shape[member.dim]
-                spans[min(member.dim, 1), row_of[member.key], column] += present / length
-    owners = [slot.name.rpartition(".")[0] if len(slot.shape) > 1 else None for slot in slots]
-    flops = np.array([run.flops.by_module.get(o, 0) / owners.count(o) if o else 0 for o in owners])
-    flops = flops / (flops.sum() or 1) * (run.flops.total or 0)
-    sizes = np.array([slot.size * (slot.role == "trained") for slot in slots], dtype=float)
-    weights = np.array([_TRUNK_WEIGHT if name in run.channels.trunks else 1 for name in run.kept])
-    work = (flops + _FLOPS_PER_WEIGHT * sizes) / state["flops"]
-    return _Costs(Shares(spans, weights), work, sizes / sizes.sum())
+    costs = costs_of(run)
+    return _Costs(costs.shares, costs.work / state["flops"], costs.trained / costs.trained.sum())
 
 
 def _sub_model(run: Run, ratios: list[float] | None) -> Kept:
