@@ -21,13 +21,16 @@ logger = logging.getLogger("fedahp")
 
 
 class Coordinator:
-    """Starts from the first of `users`. Each new model goes to them all, and `test` scores it."""
+    """Starts from the first of `users`. Each new model goes to them all, and `test` scores it.
+
+    The argument of `test` is False for a model that pruning only tries out, and nobody should log.
+    """
 
     def __init__(
         self,
         job: Job,
         users: Sequence[Weights],
-        test: Callable[[], Any],
+        test: Callable[[bool], Any],
         plugins: Iterable[object] = (),
         attachment: Attachment | None = None,
     ) -> None:
@@ -44,7 +47,9 @@ class Coordinator:
             attachment=attachment,
         )
         self.reports: list[ahp.RoundReport] = []
-        self._export, self._tested = job.export, False
+        self._export = job.export
+        #: Whether the next model to score is a result, and whether the last was tested as one.
+        self._is_result = self._tested = False
 
     @property
     def rounds_ended(self) -> int:
@@ -56,6 +61,7 @@ class Coordinator:
         self.server.begin_round(cohort)
 
     def end_round(self) -> None:
+        self._is_result = True
         self.reports.append(self.server.end_round(self._evaluate))
         logger.info("%s", self.reports[-1])
 
@@ -68,6 +74,7 @@ class Coordinator:
             torch.equal(tensor.to(held[name]), held[name])
             for name, tensor in self._shared(model).items()
         ):
+            self._is_result = True
             self._evaluate(model)
 
     def export(self) -> None:
@@ -80,8 +87,9 @@ class Coordinator:
         for user in self._users:
             user.load(self._shared(model))
         index, args = self._args.round_idx, self._args
-        self._tested = not index % args.frequency_of_the_test or index == args.comm_round - 1
-        return self._test() if self._tested else None
+        is_due = not index % args.frequency_of_the_test or index == args.comm_round - 1
+        self._tested, self._is_result = is_due and self._is_result, False
+        return self._test(self._tested) if is_due else None
 
     def _shared(self, model: Any) -> Received:
         state = model.state_dict() if isinstance(model, nn.Module) else model

@@ -10,6 +10,7 @@ from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.job import Job
+from fedahp_plugins.structure.late import settled
 
 logger = logging.getLogger("fedahp")
 
@@ -36,3 +37,10 @@ def example_inputs(job: Job, model: nn.Module) -> Any:
         )
         return None
     return inputs
+
+
+def settle_lazy_layers(job: Job) -> None:
+    """Give them their shapes and first weights, which a trainer's state dict must have."""
+    if any(map(nn.parameter.is_lazy, job.model.state_dict().values())):
+        shaped = settled(ahp.copy_model(job.model), example_inputs(job, job.model), job.config.seed)
+        job.model.load_state_dict(shaped.state_dict())

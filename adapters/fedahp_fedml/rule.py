@@ -54,7 +54,7 @@ class Rule:
         with self._on_unpruned_model(layout):
             previous = self._shown(layout, aggregation.previous)
             self._update_copies(previous)
-            self._weights.load(Received(previous))  # which makes local layers whole, too
+            self._weights.load(Received(previous, {}))  # local layers become whole too
             self._weights.renew_optimizers()
             if self.needs == "mean":
                 result = self._shown(layout, aggregation.weights)

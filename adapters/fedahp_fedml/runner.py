@@ -10,6 +10,7 @@ from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.coordinator import Coordinator
+from fedahp_fedml.inputs import settle_lazy_layers
 from fedahp_fedml.job import Dataset, Job
 from fedahp_fedml.refusals import refuse_unserved
 from fedahp_fedml.section import read_section
@@ -46,6 +47,7 @@ class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
         refuse_unserved(args, config, dataset, model, algorithm_flow)
         data = Dataset(*dataset)
         job = Job(args, device, data, model, config, export, example_inputs, tuple(plugins))
+        settle_lazy_layers(job)
         # As in FedML, a process imports only its own mode, which is slow enough.
         if args.training_type == "simulation":
             from fedahp_fedml.simulator import Simulator

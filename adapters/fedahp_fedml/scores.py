@@ -36,9 +36,12 @@ def with_test_data(job: Job, aggregator: Any) -> FedMLAggregator:
     )
 
 
-def aggregator_score(wrapped: FedMLAggregator) -> Any:
-    wrapped.test_on_server_for_all_clients(wrapped.args.round_idx)
-    result = Context().get(Context.KEY_METRICS_ON_AGGREGATED_MODEL)
+def aggregator_score(wrapped: FedMLAggregator, is_result: bool) -> Any:
+    if is_result:
+        wrapped.test_on_server_for_all_clients(wrapped.args.round_idx)
+        result = Context().get(Context.KEY_METRICS_ON_AGGREGATED_MODEL)
+    else:
+        result = wrapped.aggregator.test(wrapped.val_global, wrapped.device, wrapped.args)
     if isinstance(result, tuple | list):
         return dict(zip(("accuracy", "loss"), result, strict=False))
     return from_counts([result]) or result

@@ -7,6 +7,7 @@ import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fedml.core.distributed.communication.message import Message
@@ -42,7 +43,7 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         wrapped = scores.with_test_data(job, aggregator)
         plugins = [*rules_of(job, aggregator), _Delivery(self)]
         self.coordinator = Coordinator(
-            job, [Weights(aggregator)], lambda: scores.aggregator_score(wrapped), plugins
+            job, [Weights(aggregator)], partial(scores.aggregator_score, wrapped), plugins
         )
         self._server = self.coordinator.server
         refuse_state_that_cannot_move(job, self._server)

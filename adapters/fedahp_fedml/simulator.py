@@ -90,34 +90,44 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
     def _load_local(self, client_id: ahp.ClientId | None) -> None:
         self._weights.write_local(self._clients.local.of(client_id, self._server.run.layout))
 
-    def _test(self) -> Any:
-        on_clients = self._test_on_clients() if self._tester else None
+    def _test(self, is_result: bool) -> Any:
+        data, on_clients, on_server = self._job.data, {}, None
+        if self._tester:
+            if is_result and not self._has_too_many_clients:
+                self._log("Train", self._test_on_clients(data.local_train))
+            on_clients = self._test_on_clients(data.local_test)
+            if is_result:
+                self._log("Test", on_clients)
         self._load_local(None)
-        on_server = scores.aggregator_score(self._aggregator) if self._aggregator else None
+        if self._aggregator:
+            on_server = scores.aggregator_score(self._aggregator, is_result)
         # The aggregator's model has no site's local layers, so its score is of no real model.
         prefer_clients = on_server is None or (on_clients and self._clients.local.any_trained)
         return on_clients if prefer_clients else on_server
 
-    def _test_on_clients(self) -> dict[str, float]:
-        """FedML's own version of this gives no result, and tests every client as client 0."""
-        args, data, trainer = self.args, self._job.data, self._tester
-        if args.dataset.startswith("stackoverflow") and args.round_idx < args.comm_round - 1:
-            if self.val_global is None:
-                self._generate_validation_set()  # it has too many clients to test each round
-            return self._logged("Test", [trainer.test(self.val_global, self.device, args)])
-        on_train, on_test = [], []
-        for client_id in range(args.client_num_in_total):
-            if data.local_test[client_id] is not None:
-                self._become(client_id)
-                on_train.append(trainer.test(data.local_train[client_id], self.device, args))
-                on_test.append(trainer.test(data.local_test[client_id], self.device, args))
-        self._logged("Train", on_train)
-        return self._logged("Test", on_test)
+    @property
+    def _has_too_many_clients(self) -> bool:
+        """FedML then tests on a sample, until the last round."""
+        args = self.args
+        return bool(
+            args.dataset.startswith("stackoverflow") and args.round_idx < args.comm_round - 1
+        )
 
-    def _logged(self, split: str, results: list[Any]) -> dict[str, float]:
-        metrics = scores.from_counts(results)
+    def _test_on_clients(self, batches: Any) -> dict[str, float]:
+        """FedML's own version of this gives no result, and tests every client as client 0."""
+        if self._has_too_many_clients:
+            if self.val_global is None:
+                self._generate_validation_set()
+            return scores.from_counts([self._tester.test(self.val_global, self.device, self.args)])
+        results = []
+        for client_id in range(self.args.client_num_in_total):
+            if self._job.data.local_test[client_id] is not None:
+                self._become(client_id)
+                results.append(self._tester.test(batches[client_id], self.device, self.args))
+        return scores.from_counts(results)
+
+    def _log(self, split: str, metrics: dict[str, float]) -> None:
         if named := {f"{split}/{_WANDB_NAMES[name]}": value for name, value in metrics.items()}:
             logging.info(named)
             if getattr(self.args, "enable_wandb", False):
                 wandb.log({**named, "round": self.args.round_idx})
-        return metrics

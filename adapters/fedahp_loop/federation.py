@@ -14,6 +14,7 @@ from fedahp_plugins import ClientId
 from fedahp_plugins.hosting.clients import Clients
 from fedahp_plugins.hosting.replies import deliver
 from fedahp_plugins.hosting.turn import Turn
+from fedahp_plugins.structure.late import settled
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,13 @@ class Federation:
         plugins: Iterable[object] = (),
     ) -> None:
         plugins = list(plugins)
-        named = config.plugins if isinstance(config, ahp.Config) else ()
-        self._sites = ModuleSites(model) if isinstance(model, nn.Module) else ArraySites(model)
-        self._clients = Clients(self._sites.start, [*named, *plugins])
+        options = config if isinstance(config, ahp.Config) else ahp.Config()  # the server checks it
+        self._sites = (
+            ModuleSites(settled(ahp.copy_model(model), example_inputs, options.seed))
+            if isinstance(model, nn.Module)
+            else ArraySites(model)
+        )
+        self._clients = Clients(self._sites.start, [*options.plugins, *plugins])
         self.server = ahp.Server(model, example_inputs, config, plugins, attachment=self._clients)
 
     @property

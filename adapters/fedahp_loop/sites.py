@@ -28,8 +28,8 @@ class Trained:
 class ModuleSites:
     """Each turn has a new module, so that nothing passes from one client to the next."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._template = ahp.copy_model(model).train()
+    def __init__(self, template: nn.Module) -> None:
+        self._template = template.train()
         self.start: Mapping[str, Any] = self._template.state_dict()
         self._optimizers = KeptOptimizers()
 

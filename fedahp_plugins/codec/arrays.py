@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fedahp_plugins.codec.layout import Layout, Role, Tensors, is_dense, lay_out, real
 from fedahp_plugins.errors import ModelError
@@ -93,7 +94,7 @@ def _is_tree(entry: object) -> bool:
 
 def _as_tensor(entry: Any) -> Tensor | None:
     if isinstance(entry, Tensor):
-        return entry.detach() if is_dense(entry) else None
+        return entry.detach() if is_dense(entry) and not is_lazy(entry) else None
     if not (hasattr(entry, "__array__") or isinstance(entry, int | float)):
         return None
     array = np.require(entry, requirements=["C", "W"])

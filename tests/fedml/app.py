@@ -79,7 +79,8 @@ class Trainer(PlainWeights, ClientTrainer):
         return loss
 
     def test(self, test_data, device, args):
-        trace("client test", round=args.round_idx, size=task.size(self.model))
+        on_train = self.id == 1 and len(test_data) == 3
+        trace("client test", round=args.round_idx, size=task.size(self.model), on_train=on_train)
         total = 16 * len(test_data)
         return {"test_correct": total * task.accuracy(self.model, test_data), "test_total": total}
 
@@ -192,6 +193,12 @@ class PersonalAggregator(Aggregator):
         return {index: state for index, (_, state) in enumerate(models)}
 
 
+class ScoreAgain:
+    @ahp.hookimpl
+    def on_round_end(self, run):
+        run.score()
+
+
 def garble_downloads(numbers):
     receive, count = ahp.Client.receive, itertools.count(1)
     ahp.Client.receive = lambda self, data: receive(
@@ -210,6 +217,8 @@ def main():
     app = args.app
     vars(args).update(app.get("after_init", {}))  # for modes in which init itself needs more
     dataset, model = task.make_dataset(args.client_num_in_total), task.make_model()
+    if app.get("lazy"):
+        model[4] = torch.nn.LazyLinear(96)
     if app.get("frozen"):
         model[4].requires_grad_(False)
     if app.get("other_start"):
@@ -221,6 +230,8 @@ def main():
         for part in ("trainer", "aggregator")
     )
     extras = {"plugins": [task.PruneAfter(app.get("prune_after"))]}
+    if app.get("score_again"):
+        extras["plugins"].append(ScoreAgain())
     if app.get("named_batches"):
         dataset[3] = [{"image": x, "label": y} for x, y in dataset[3]]
     if app.get("example_inputs"):

@@ -60,7 +60,7 @@ def test_what_the_trainer_withholds_stays_with_each_client(simulate):
     job = simulate({"guard": False}, {"trainer": "LocalNormTrainer", "prune_after": 2}, **SOME)
     expected = task.plain_loop(SAMPLED, 5, 2, with_loss=True, guard=False, local_keys=("1.*",))
     assert_same(job.weights, expected)
-    assert job.weights["0.weight"].shape[0] == 8
+    assert job.weights["0.weight"].shape[0] == len(job.weights["1.weight"]) == 6
 
 
 def test_a_diverged_client_is_left_out(simulate):
@@ -114,3 +114,17 @@ def test_tensors_under_names_of_the_users_own_are_trained(simulate):
 def test_a_job_in_which_every_client_diverges_stops_with_their_reason(simulate):
     faults = {f"train {index} {client}": "nan" for index in range(ROUNDS) for client in (0, 1)}
     assert "NaN" in simulate({}, {"trainer": "Trainer", "faults": faults}).error
+
+
+def test_lazy_layers_train_and_are_pruned(simulate):
+    job = simulate({"guard": False}, OWN_PARTS | {"lazy": True})
+    assert job.weights["4.weight"].shape == (72, 6 * 36)
+    assert job.traced("test", "accuracy")[-1] > 0.5
+
+
+def test_models_that_pruning_only_tries_out_are_not_logged_as_results(simulate):
+    job = simulate({}, {"trainer": "Trainer", "score_again": True})
+    assert job.status == 0
+    # Only a result is also tested on the training data, here client 1's.
+    on_train = job.traced("client test", "on_train")
+    assert (sum(on_train), len(on_train)) == (ROUNDS + 1, (ROUNDS + 1) * 4 + ROUNDS * 2)

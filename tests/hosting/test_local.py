@@ -69,7 +69,7 @@ def train_at_site(client, model):
 
 def fedbn(**options):
     model = nn.Sequential(nn.BatchNorm1d(8), *support.mlp(norm=True))
-    return support.federation(model, local_keys=["0.*"], **options)
+    return support.federation(model, local_keys=["0.*", "2.*"], **options)
 
 
 def test_each_site_exports_a_model_that_works_there(tmp_path):
@@ -89,6 +89,14 @@ def test_each_site_exports_a_model_that_works_there(tmp_path):
         assert (model(inputs).argmax(1) == labels).float().mean() > 0.8
     with pytest.raises(ahp.UsageError, match="has not trained"):
         federation.site_model(3)
+
+
+def test_lazy_layers_may_be_shared_or_local():
+    model = nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.ReLU(), nn.Linear(16, 3))
+    federation = support.federation(model, local_keys=["1.*"])
+    for _ in range(4):
+        assert federation.round([0, 1], support.train).uploads == 2
+    assert support.accuracy(federation.site_model(0)) > 0.7
 
 
 def test_a_turn_that_does_not_count_leaves_the_local_layers_as_they_were():
