@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from flwr.app import Array, ArrayRecord
@@ -18,14 +19,20 @@ class Naming:
 
     names: Sequence[str]
     by_position: bool
+    #: The app's types, where they are not the tensors' own.
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def keys(self) -> Sequence[str]:
+        return _positions(len(self.names)) if self.by_position else self.names
 
     def record(self, state: Mapping[str, Tensor]) -> ArrayRecord:
-        keys = map(str, range(len(self.names))) if self.by_position else self.names
-        return ArrayRecord({k: _array(state[n]) for k, n in zip(keys, self.names, strict=True)})
+        named = zip(self.keys, self.names, strict=True)
+        return ArrayRecord({key: self._array(name, state[name]) for key, name in named})
 
     def state(self, record: ArrayRecord) -> dict[str, Tensor]:
         state = record.to_torch_state_dict()
-        if not is_positional(record):
+        if not is_positional(record) or not (self.by_position or len(state) == len(self.names)):
             return state
         if len(state) != len(self.names):
             raise ahp.ModelError(
@@ -34,14 +41,50 @@ class Naming:
             )
         return dict(zip(self.names, state.values(), strict=True))
 
+    def to_notes(self, layout: ahp.Layout) -> dict[str, Any]:
+        """How a node gets from the tensors that it decodes to the app's arrays. Mostly nothing."""
+        index = {name: position for position, name in enumerate(all_names(layout))}
+        order = [index[name] for name in self.names if name in index]
+        dtypes: dict[str, list[int]] = {}
+        for name in filter(index.__contains__, self.dtypes):
+            dtypes.setdefault(self.dtypes[name], []).append(index[name])
+        usual = order == list(range(len(index)))
+        return {"list": self.by_position, "order": None if usual else order, "dtypes": dtypes}
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[str, Any], layout: ahp.Layout) -> Naming:
+        names = all_names(layout)
+        dtypes = {names[i]: dtype for dtype, some in notes.get("dtypes", {}).items() for i in some}
+        order = notes.get("order", range(len(names)))
+        return cls([names[i] for i in order], notes.get("list", False), dtypes)
+
+    def _array(self, name: str, tensor: Tensor) -> Array:
+        return Array(
+            tensor.to(getattr(torch, self.dtypes[name])) if name in self.dtypes else tensor
+        )
+
+
+def all_names(layout: ahp.Layout) -> list[str]:
+    return [name for slot in layout.values() for name in (slot.name, *slot.aliases)]
+
+
+def fitted(record: ArrayRecord, naming: Naming, layout: ahp.Layout) -> dict[str, Tensor] | None:
+    """The arrays as a state dict in `layout`, or None unless they are some or all of the model."""
+    try:
+        state = layout.crop(naming.state(record))
+        layout.check_shapes(state)
+    except (TypeError, ValueError):  # TypeError: they are no numpy arrays, or hold no numbers
+        return None
+    return state if state.keys() <= {*naming.names} else None
+
 
 def is_positional(record: ArrayRecord) -> bool:
-    return list(record) == [str(index) for index in range(len(record))]
+    return list(record) == _positions(len(record))
 
 
 def same_arrays(first: ArrayRecord, second: ArrayRecord) -> bool:
     return [a.data for a in first.values()] == [a.data for a in second.values()]
 
 
-def _array(tensor: Tensor) -> Array:
-    return Array(tensor.float() if tensor.dtype == torch.bfloat16 else tensor)  # numpy lacks it
+def _positions(count: int) -> list[str]:
+    return [str(index) for index in range(count)]

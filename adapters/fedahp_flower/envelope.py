@@ -13,20 +13,19 @@ import fedahp_plugins as ahp
 OURS = "fedahp"
 #: In a ConfigRecord under this name, the server asks a new node who it is, and the node answers.
 GREETING = "fedahp-greeting"
-#: Flower passes on only the text of a node's exception. These words mark one that ends the run.
-REFUSAL = "cannot work with FedAHP"
+#: The older API tells a strategy only the text of a node's error, so the node's id is in it.
+UNREADABLE = "Node {} could not read its download."
 
 
 def seal(payload: bytes, **notes: Any) -> bytes:
+    """Notes that are empty or false are left out."""
+    notes = {name: note for name, note in notes.items() if note}
     return json.dumps(notes, separators=(",", ":")).encode() + b"\n" + payload
 
 
 def unseal(data: object) -> tuple[bytes, dict[str, Any]]:
     if not isinstance(data, bytes):
-        raise ahp.MessageError(
-            "The reply is not compressed, so its handler lacks fedahp_mod. "
-            "Make the app with ClientApp(mods=[fedahp_mod])."
-        )
+        raise ahp.MessageError("The message has none of our bytes, and was dropped.")
     line, _, payload = data.partition(b"\n")
     try:
         return payload, {**json.loads(line)}
@@ -42,3 +41,9 @@ def as_record(data: bytes) -> ArrayRecord:
 def from_record(record: object) -> bytes | None:
     arrays = record.values() if isinstance(record, ArrayRecord) else ()
     return next((array.data for array in arrays if array.stype == OURS), None)
+
+
+def gist(reason: object) -> str:
+    """Ray puts whole tracebacks in the reason of an error."""
+    lines = [line.strip() for line in str(reason or "").splitlines() if line.strip()]
+    return lines[-1] if lines else "no reason given"

@@ -1,178 +1,183 @@
-"""The wrapper for a strategy of Flower's older API, whose clients are `NumPyClient`s."""
+"""The wrapper for a strategy of Flower's older API: it translates to messages and back."""
 
 from __future__ import annotations
 
-import inspect
-import traceback
-from dataclasses import replace
-from logging import WARNING
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from flwr.app import ArrayRecord, Message, MessageType, RecordDict
-from flwr.common import EvaluateRes, FitRes, Parameters, Scalar, log
-from flwr.compat.common.recorddict_compat import (
-    arrayrecord_to_parameters,
-    parameters_to_arrayrecord,
-)
+from flwr.app import Array, ArrayRecord, Message, MessageType
+from flwr.common import Code, Parameters
+from flwr.compat.common import recorddict_compat as compat
 from flwr.server import ClientManager
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.compat.grid_client_proxy import GridClientProxy
-from flwr.server.strategy import FaultTolerantFedAvg, FedAvg
+from flwr.server.strategy import FedAvg, Strategy
+from torch import nn
 
 import fedahp_plugins as ahp
-from fedahp_flower import envelope, interpose, support
-from fedahp_flower.envelope import OURS, REFUSAL
-from fedahp_flower.passthrough import LegacyPassthrough
-from fedahp_flower.session import Job, Session
+from fedahp_flower import envelope, privacy
+from fedahp_flower.arrays import same_arrays
+from fedahp_flower.evaluation import Evaluation
+from fedahp_flower.exchange import node_of
+from fedahp_flower.reporting import Ledger
+from fedahp_flower.session import Job, Outcome
+from fedahp_flower.wrapper import Wrapper
 
-Aggregate = tuple[Parameters | None, dict[str, Scalar]]
+#: Proxies of nodes, each with its instruction or its result.
+Pairs = list[tuple[Any, Any]]
 
 
-class LegacyWrapper(LegacyPassthrough):
-    def __init__(self, job: Job, num_rounds: int | None) -> None:
-        support.check(job.strategy, "aggregate_fit")
-        super().__init__(job.strategy, job.model)
-        self._job, self._num_rounds = job, num_rounds
-        self._absent: list[BaseException] = []
-        self._weights: dict[int, int] = {}
-        if num_rounds is None:
-            log(
-                WARNING,
-                "FedAHP: Flower does not tell this kind of strategy how many rounds there are, so "
-                "a prune may come too late to recover, and no final model is exported. Set "
-                "num-server-rounds or fedahp-num-rounds in the run config.",
-            )
+class LegacyWrapper(Wrapper, Strategy):
+    def __init__(self, strategy: Any, model: nn.Module | None, job: Job | None) -> None:
+        super().__init__(strategy, model, job)
+        self._num_rounds = job.settings.config.num_rounds if job else None
+        self._ledger = Ledger()
+        self._has_begun = self._awaits_uploads = False
+        #: The exchange in progress, by node.
+        self._proxies: dict[int, Any] = {}
+        self._sent: dict[int, Message] = {}
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Any:
+        if self._job:
+            privacy.refuse_central_privacy(privacy.holders_of(self))
+        return self.strategy.initialize_parameters(client_manager)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:
-        arrays = _record(parameters)
+        self._arrays = _record(parameters)
         if server_round == 0:  # the first that we see of parameters that a client supplied
-            self._session = Session(self._job, arrays, self._num_rounds, self._evaluate)
-        return self._started().evaluation(server_round, arrays)
-
-    def configure_fit(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[Any]:
-        self._refuse_callers()
-        return self._configure(True, server_round, parameters, client_manager)
-
-    def aggregate_fit(
-        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
-    ) -> Aggregate:
-        self._weights = {proxy.node_id: result.num_examples for proxy, result in results}
-        with interpose.beneath(self.strategy, "aggregate_fit", self._average):
-            parameters, metrics = self.strategy.aggregate_fit(
-                server_round, results, [*failures, *self._absent]
+            evaluation = Evaluation(
+                lambda number, arrays: self.strategy.evaluate(number, _parameters(arrays)),
+                lambda result: {"loss": result[0], **result[1]},
             )
-        self._started().note_outcome(parameters and _record(parameters))
-        return parameters, {**metrics, **self._started().end_round()}
+            self._begin(self._arrays, self._num_rounds, evaluation, "num_examples")
+            self._has_begun = True
+        if self._awaits_uploads:  # our mod turned down its first stage, which carries no model
+            privacy.refuse("A workflow that keeps replies, like SecAggPlusWorkflow", privacy.SECURE)
+        if self._session:
+            return self._session.evaluate(server_round, self._arrays)
+        return self.strategy.evaluate(server_round, parameters)
+
+    def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> Any:
+        pairs = self._configure(True, server_round, parameters, client_manager)
+        self._awaits_uploads = bool(self._session and pairs)
+        if self._session and self._session.is_open and not pairs:  # Flower skips aggregate_fit
+            self._session.server.aggregate()
+        return pairs
+
+    def aggregate_fit(self, server_round: int, results: Pairs, failures: list[Any]) -> Any:
+        session, self._awaits_uploads = self._session, False
+        if not session:
+            return self.strategy.aggregate_fit(server_round, results, failures)
+
+        def call(method: Callable[..., Any], replies: list[Message]) -> Outcome:
+            parameters, metrics = method(server_round, *self._results(True, replies, failures))
+            return parameters and _record(parameters), metrics
+
+        arrays, metrics = session.aggregate_train(
+            partial(call, self.strategy.aggregate_fit),
+            partial(call, partial(FedAvg.aggregate_fit, self.strategy)),
+            server_round,
+            self._replies(compat.fitres_to_recorddict, results, keep_input=True),
+            [*map(_reason, failures)],
+        )
+        if arrays is not None and self._session:
+            metrics = {**metrics, **self._ledger.figures(session.server.run.report())}
+        return None if arrays is None else _parameters(arrays), metrics
 
     def configure_evaluate(
-        self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[Any]:
-        instructions = self._configure(False, server_round, parameters, client_manager)
-        if not instructions:
-            self._after(server_round)
-        return instructions
-
-    def aggregate_evaluate(
-        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
+        self, server_round: int, parameters: Parameters, client_manager: Any
     ) -> Any:
-        opened, failures = [], [*failures, *self._absent]
-        for proxy, result in results:
-            score = result.metrics.pop(OURS, None)
-            if error := self._started().receive(proxy.node_id, score, train=False):
-                failures.append(error)
-            else:
-                opened.append((proxy, result))
-        outcome = self.strategy.aggregate_evaluate(server_round, opened, failures)
-        self._after(server_round)
+        pairs = self._configure(False, server_round, parameters, client_manager)
+        if not pairs:
+            self._end_round(server_round)
+        return pairs
+
+    def aggregate_evaluate(self, server_round: int, results: Pairs, failures: list[Any]) -> Any:
+        own = partial(self.strategy.aggregate_evaluate, server_round)
+        if self._session:
+            outcome = self._session.aggregate_evaluate(
+                lambda replies: own(*self._results(False, replies, failures)),
+                server_round,
+                self._replies(compat.evaluateres_to_recorddict, results),
+                [*map(_reason, failures)],
+            )
+        else:
+            outcome = own(results, failures)
+        self._end_round(server_round)
         return outcome
 
     def _configure(
-        self, train: bool, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[Any]:
-        session = self._started()
-        if session.is_past(server_round):
-            return []
-        session.require_unchanged(_record(parameters))
-        configure = self.strategy.configure_fit if train else self.strategy.configure_evaluate
-        pairs = configure(server_round, _parameters(session.arrays()), client_manager)
-        for proxy, instruction in pairs:
-            session.require_global(_record(instruction.parameters))
-            if not isinstance(proxy, GridClientProxy):
-                raise ahp.UsageError(
-                    "This server was not started as a ServerApp, and its clients can have no "
-                    "mods. Run the app with `flwr run` in place of start_server."
-                )
-            proxy.grid = session.timed(proxy.grid)
-        kind = MessageType.TRAIN if train else MessageType.EVALUATE
-        downloads = session.downloads(
-            [Message(RecordDict(), proxy.node_id, kind) for proxy, _ in pairs],
-            train,
-            "num_examples",
-            pairs[0][0].grid if pairs else None,
-            self._job.settings.greeting_timeout,
-        )
-        absent = len(pairs) - len(downloads)
-        self._absent = [ahp.MessageError("A node did not answer our greeting.")] * absent
-        return [
-            (proxy, replace(instruction, parameters=Parameters([downloads[proxy.node_id]], OURS)))
-            for proxy, instruction in pairs
-            if proxy.node_id in downloads
-        ]
-
-    def _average(
-        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: list[Any]
-    ) -> Aggregate:
-        """In the place of Flower's own averaging, which is left with the metrics and failures."""
-        session, opened, failures = self._started(), [], list(failures)
-        uploads = {p.node_id: envelope.from_record(_record(r.parameters)) for p, r in results}
-        session.note_times(uploads)
-        for proxy, result in results:
-            session.require_weight(result.num_examples, self._weights.get(proxy.node_id))
-            if error := session.receive(proxy.node_id, uploads[proxy.node_id], train=True):
-                failures.append(error)
-            else:
-                opened.append((proxy, replace(result, parameters=Parameters([], ""))))
-        tolerant = isinstance(self.strategy, FaultTolerantFedAvg)
-        base = FaultTolerantFedAvg if tolerant else FedAvg
-        accepted, metrics = base.aggregate_fit(self.strategy, server_round, opened, failures)
-        if accepted is None and opened:  # more failures than the strategy allows
-            session.abandon_round()
-        session.end_round()
-        return None if accepted is None else _parameters(session.arrays()), metrics
-
-    def _evaluate(self, server_round: int, arrays: ArrayRecord) -> tuple[Any, Any]:
-        result = self.strategy.evaluate(server_round, _parameters(arrays))
-        return result, result and {"loss": result[0], **result[1]}
-
-    def _after(self, server_round: int) -> None:
-        if server_round == self._num_rounds:
-            self._started().finish()
-
-    def _started(self) -> Session:
-        if self._session is None:
+        self, train: bool, server_round: int, parameters: Parameters, client_manager: Any
+    ) -> Any:
+        own = self.strategy.configure_fit if train else self.strategy.configure_evaluate
+        if self._job and not self._has_begun:
             raise ahp.UsageError(
                 "The run has not started: Flower's loop evaluates round 0 first, which gives us "
                 "the initial parameters. Call evaluate(0, parameters) before the first round."
             )
-        return self._session
+        if not (session := self._session):
+            return own(server_round, parameters, client_manager)
+        if not same_arrays(_record(parameters), session.handed):
+            reason = "it may be differential privacy, and our server has the result without noise"
+            privacy.refuse("A wrapper that changes FedAHPStrategy's result", reason)
 
-    def _refuse_callers(self) -> None:
-        """Flower's privacy wrappers and workflows go around a strategy, unseen but for this."""
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            module = frame.f_globals.get("__name__", "")
-            if module.startswith(("flwr.server.strategy.dp", "flwr.server.workflow.secure_agg")):
-                raise ahp.ConfigError(
-                    f"{type(frame.f_locals['self']).__name__} {REFUSAL}: differential privacy and "
-                    "secure aggregation need each client's plain weights, and would get our "
-                    'compressed messages. Remove it, or set fedahp-method = "off".'
-                )
+        def messages(model: ArrayRecord) -> Iterable[Message]:
+            kind = MessageType.TRAIN if train else MessageType.EVALUATE
+            pack: Any = compat.fitins_to_recorddict if train else compat.evaluateins_to_recorddict
+            for proxy, instruction in own(server_round, _parameters(model), client_manager):
+                if not hasattr(proxy, "grid"):
+                    raise ahp.UsageError(
+                        "This server was not started as a ServerApp, and its clients can have no "
+                        "mods. Run the app with `flwr run` in place of start_server."
+                    )
+                proxy.grid, self._proxies[proxy.node_id] = session.exchange.timed(proxy.grid), proxy
+                yield Message(pack(instruction, True), proxy.node_id, kind)
+
+        def grid() -> Any:
+            return next(iter(self._proxies.values())).grid
+
+        self._proxies = {}
+        sent = session.configure(messages, train, server_round, session.handed, grid)
+        self._sent = {message.metadata.dst_node_id: message for message in sent}
+        unpack = compat.recorddict_to_fitins if train else compat.recorddict_to_evaluateins
+        return [(self._proxies[m.metadata.dst_node_id], unpack(m.content, True)) for m in sent]
+
+    def _replies(self, pack: Callable[..., Any], results: Pairs, **how: Any) -> list[Message]:
+        return [Message(pack(r, **how), reply_to=self._sent[p.node_id]) for p, r in results]
+
+    def _results(
+        self, train: bool, replies: list[Message], failures: list[Any]
+    ) -> tuple[Pairs, list[Any]]:
+        """Replies as the strategy's results and failures. A second try replaces the first."""
+        retried = [envelope.UNREADABLE.format(node_of(reply)) for reply in replies]
+        failures = [f for f in failures if not any(text in _reason(f) for text in retried)]
+        absent = len(self._proxies) - len(self._sent)
+        failures += [ahp.MessageError("A node did not answer our greeting.")] * absent
+        results: Pairs = []
+        for reply in replies:
+            if reply.has_error():
+                failures.append(ahp.MessageError(reply.error.reason))
+                continue
+            fit = partial(compat.recorddict_to_fitres, keep_input=True)
+            result = (fit if train else compat.recorddict_to_evaluateres)(reply.content)
+            pair = self._proxies[node_of(reply)], result
+            (results if result.status.code == Code.OK else failures).append(pair)
+        return results, failures
+
+    def _end_round(self, server_round: int) -> None:
+        if self._session and (report := self._session.end_round()):
+            self._ledger.close(report)
+        if server_round == self._num_rounds:
+            self._finish()
+
+
+def _reason(failure: Any) -> str:
+    return str(failure[1].status.message if isinstance(failure, tuple) else failure)
 
 
 def _record(parameters: Parameters) -> ArrayRecord:
-    return parameters_to_arrayrecord(parameters, keep_input=True)
+    arrays = (Array("", (), parameters.tensor_type, data) for data in parameters.tensors)
+    return ArrayRecord({str(index): array for index, array in enumerate(arrays)})
 
 
 def _parameters(arrays: ArrayRecord) -> Parameters:
-    return arrayrecord_to_parameters(arrays, keep_input=True)
+    return compat.arrayrecord_to_parameters(arrays, keep_input=True)

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
-from flwr.app.message.message import make_message
-from flwr.common.constant import ErrorCode
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 import fedahp_plugins as ahp
-from fedahp_flower import envelope, interpose, support
-from fedahp_flower.envelope import OURS, REFUSAL
-from fedahp_flower.passthrough import MessagePassthrough
-from fedahp_flower.session import Job, Session
+from fedahp_flower.arrays import same_arrays
+from fedahp_flower.evaluation import Evaluation
+from fedahp_flower.reporting import figures_of
+from fedahp_flower.rule import nested, shadowed
+from fedahp_flower.wrapper import Wrapper
 
-Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
+OwnStep = Callable[..., Any]
 
 
-class MessageWrapper(MessagePassthrough):
-    def __init__(self, job: Job) -> None:
-        support.check(job.strategy, "aggregate_train")
-        super().__init__(job.strategy, job.model)
-        self._job = job
-
+class MessageWrapper(Wrapper, Strategy):
     def start(
         self,
         grid: Grid,
@@ -38,137 +33,108 @@ class MessageWrapper(MessagePassthrough):
         **others: Any,
     ) -> Result:
         """Run the strategy's own `start`, which a subclass may have replaced, on our steps."""
+        strategy, own_fn = self.strategy, evaluate_fn or (lambda *_: None)
+        evaluation = Evaluation(own_fn, lambda metrics: metrics)
+        keys = (getattr(inner, "weighted_by_key", None) for inner in nested(strategy))
+        weight_key = next(filter(None, keys), "num-examples")
+        self._begin(initial_arrays, num_rounds, evaluation, weight_key, timeout)
+        self._metrics = MetricRecord()
 
-        def evaluate(server_round: int, arrays: ArrayRecord) -> tuple[Any, Any]:
-            metrics = evaluate_fn(server_round, arrays) if evaluate_fn else None
-            return metrics, metrics
+        def evaluate(server_round: int, arrays: ArrayRecord) -> Any:
+            return (self._session.evaluate if self._session else own_fn)(server_round, arrays)
 
-        session = self._session = Session(self._job, initial_arrays, num_rounds, evaluate)
-        steps = _Steps(self.strategy, session, min(timeout, self._job.settings.greeting_timeout))
-        with interpose.before(
-            self.strategy,
-            configure_train=steps.configure_train,
-            aggregate_train=steps.aggregate_train,
-            configure_evaluate=steps.configure_evaluate,
-            aggregate_evaluate=steps.aggregate_evaluate,
+        with shadowed(
+            strategy,
+            configure_train=partial(self._configure, strategy.configure_train, True),
+            aggregate_train=partial(self._aggregate_train, strategy.aggregate_train),
+            configure_evaluate=partial(self._configure, strategy.configure_evaluate, False),
+            aggregate_evaluate=partial(self._aggregate_evaluate, strategy.aggregate_evaluate),
         ):
-            result: Result = self.strategy.start(
-                grid=session.timed(grid),
+            result: Result = strategy.start(
+                grid=self._session.exchange.timed(grid) if self._session else grid,
                 initial_arrays=initial_arrays,
                 num_rounds=num_rounds,
                 timeout=timeout,
                 train_config=train_config,
                 evaluate_config=evaluate_config,
-                evaluate_fn=session.evaluation if evaluate_fn else None,
+                evaluate_fn=evaluate if evaluate_fn else None,
                 **others,
             )
-        if result.arrays:
-            session.require_unchanged(result.arrays)
-        session.finish()
-        result.arrays = session.arrays()
+        self._arrays, session = result.arrays, self._session
+        self._end_round()
+        self._finish()
+        # A `start` of the app's own may have chosen another model, such as the best.
+        if session and (not result.arrays or same_arrays(result.arrays, session.handed)):
+            result.arrays = session.arrays()
+            for number in filter(evaluation.has_scored, result.evaluate_metrics_serverapp):
+                result.evaluate_metrics_serverapp[number] = evaluation.result
         return result
 
     def configure_train(self, *args: Any, **kwargs: Any) -> Any:
-        raise ahp.ConfigError(
-            f"A wrapper or loop around FedAHPStrategy, such as differential privacy, {REFUSAL}: "
-            "it would take our compressed messages for weights. Call FedAHPStrategy.start itself, "
-            'or set fedahp-method = "off".'
-        )
+        return self._bare().configure_train(*args, **kwargs)
 
-    aggregate_train = configure_evaluate = aggregate_evaluate = configure_train
+    def aggregate_train(self, *args: Any, **kwargs: Any) -> Any:
+        return self._bare().aggregate_train(*args, **kwargs)
 
+    def configure_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._bare().configure_evaluate(*args, **kwargs)
 
-class _Steps:
-    """Each of the strategy's four steps, with our translation around it."""
+    def aggregate_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._bare().aggregate_evaluate(*args, **kwargs)
 
-    def __init__(self, strategy: FedAvg, session: Session, greeting_timeout: float) -> None:
-        self._strategy, self._session, self._timeout = strategy, session, greeting_timeout
-        self._own = type(strategy)
-        self._weights: dict[int, list[Any]] = {}
+    def summary(self) -> None:
+        self.strategy.summary()
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        return self._configure(True, server_round, arrays, config, grid)
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        return self._configure(False, server_round, arrays, config, grid)
-
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        if self._session.is_past(server_round):
-            return None, None
-        replies = list(replies)
-        self._weights = {
-            r.metadata.src_node_id: self._weight(r) for r in replies if r.has_content()
-        }
-        with interpose.beneath(self._strategy, "aggregate_train", self._average):
-            arrays, metrics = type(self._strategy).aggregate_train(
-                self._strategy, server_round, replies
+    def _bare(self) -> Any:
+        if self._job:
+            raise ahp.ConfigError(
+                "A wrapper or loop around FedAHPStrategy, such as differential privacy, cannot "
+                "work with FedAHP: it would take our messages for weights. Wrap it in "
+                'FedAHPStrategy and call start, or set fedahp-method = "off".'
             )
-        self._session.note_outcome(arrays)
-        return arrays, MetricRecord({**(metrics or {}), **self._session.end_round()})
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        if self._session.is_past(server_round):
-            return None
-        opened = [self._open(reply, train=False) for reply in replies]
-        return self._own.aggregate_evaluate(self._strategy, server_round, opened)
+        return self.strategy
 
     def _configure(
-        self, train: bool, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        session, strategy, key = self._session, self._strategy, self._strategy.arrayrecord_key
-        if session.is_past(server_round):
-            return []
-        session.require_unchanged(arrays)
-        configure = self._own.configure_train if train else self._own.configure_evaluate
-        messages = list(configure(strategy, server_round, session.arrays(), config, grid))
-        for message in messages:
-            session.require_global(message.content.get(key))
-        downloads = session.downloads(
-            messages, train, strategy.weighted_by_key, grid, self._timeout
+        self,
+        own: OwnStep,
+        train: bool,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+    ) -> Any:
+        if not self._session:
+            return own(server_round, arrays, config, grid)
+        if train:
+            self._end_round()
+        return self._session.configure(
+            lambda model: own(server_round, model, config, grid),
+            train,
+            server_round,
+            arrays,
+            lambda: grid,
         )
-        messages = [m for m in messages if m.metadata.dst_node_id in downloads]
-        for message in messages:  # they share one RecordDict, so each needs a new one
-            record = envelope.as_record(downloads[message.metadata.dst_node_id])
-            message.content = RecordDict({**message.content, key: record})
-        return messages
 
-    def _average(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        """In the place of Flower's own averaging, which is left with the metrics."""
-        replies = list(replies)
-        for reply in replies:
-            if reply.has_content():
-                self._session.require_weight(
-                    self._weight(reply), self._weights.get(reply.metadata.src_node_id)
-                )
-        self._session.note_times({r.metadata.src_node_id: _upload(r) for r in replies})
-        opened = [self._open(reply, train=True) for reply in replies]
-        accepted, metrics = FedAvg.aggregate_train(self._strategy, server_round, opened)
-        self._session.end_round()
-        return None if accepted is None else self._session.arrays(), metrics
+    def _aggregate_train(self, own: OwnStep, server_round: int, replies: Iterable[Message]) -> Any:
+        if not (session := self._session):
+            return own(server_round, replies)
+        fedavg = partial(FedAvg.aggregate_train, self.strategy, server_round)
+        arrays, metrics = session.aggregate_train(
+            partial(own, server_round), fedavg, server_round, replies
+        )
+        if not session.is_open:
+            return arrays, metrics
+        self._metrics = MetricRecord({**(metrics or {}), **figures_of(session.server.run.report())})
+        return arrays, self._metrics
 
-    def _open(self, reply: Message, train: bool) -> Message:
-        """Give our part of a reply to the server, and return the rest, or an error."""
-        if reply.has_error():
-            return reply
-        records = dict(reply.content)
-        data = _upload(reply) if train else records.pop(OURS, ConfigRecord()).get(OURS)
-        for key in reply.content.array_records if train else ():
-            records[key] = ArrayRecord()
-        if error := self._session.receive(reply.metadata.src_node_id, data, train):
-            return make_message(reply.metadata, error=Error(ErrorCode.UNKNOWN, str(error)))
-        return make_message(reply.metadata, RecordDict(records))
+    def _aggregate_evaluate(
+        self, own: OwnStep, server_round: int, replies: Iterable[Message]
+    ) -> Any:
+        if not self._session:
+            return own(server_round, replies)
+        return self._session.aggregate_evaluate(partial(own, server_round), server_round, replies)
 
-    def _weight(self, reply: Message) -> list[Any]:
-        key = self._strategy.weighted_by_key
-        return [record.get(key) for record in reply.content.metric_records.values()]
-
-
-def _upload(reply: Message) -> bytes | None:
-    records = reply.content.array_records.values() if reply.has_content() else ()
-    return next(map(envelope.from_record, records), None)
+    def _end_round(self) -> None:
+        """Flower's result holds the round's metrics, so its evaluation and prune can be added."""
+        if self._session and (report := self._session.end_round()):
+            self._metrics.update(figures_of(report))

@@ -2,33 +2,59 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from logging import INFO
 
 from flwr.common import log
 
 import fedahp_plugins as ahp
 
+Figures = dict[str, int | float]
 
-def as_metrics(report: ahp.RoundReport) -> dict[str, int | float]:
-    figures = {
+
+class Ledger:
+    """Each byte and prune goes into the training metrics once.
+
+    Flower asks for those before a round's evaluation and prune, which then count in the next.
+    """
+
+    def __init__(self) -> None:
+        self._owed: Counter[str] = Counter()
+
+    def figures(self, report: ahp.RoundReport) -> Figures:
+        """For a round that is not over."""
+        self._owed.update(_sums(report))
+        figures = _figures(self._owed, report)
+        self._owed = Counter({name: -value for name, value in _sums(report).items()})
+        return figures
+
+    def close(self, report: ahp.RoundReport) -> None:
+        self._owed.update(_sums(report))
+
+
+def figures_of(report: ahp.RoundReport) -> Figures:
+    return _figures(_sums(report), report)
+
+
+def _sums(report: ahp.RoundReport) -> dict[str, int]:
+    return {
         "bytes-up": report.bytes_up,
         "bytes-down": report.bytes_down,
-        "saving": report.saving,
-        "parameters": report.parameters,
-        "flops": report.flops,
+        "float32": report.bytes_float32,
         "prunes": sum(event.kind == "prune" for event in report.events),
     }
-    return {f"fedahp-{name}": value for name, value in figures.items() if value is not None}
 
 
-def log_report(report: ahp.RoundReport, summary: str | None = None) -> None:
-    log(INFO, "FedAHP: %s", summary or report)
-    for event in report.events:
-        log(INFO, "FedAHP: %s", event.message)
+def _figures(sums: dict[str, int], report: ahp.RoundReport) -> Figures:
+    saving = sums["float32"] / max(sums["bytes-up"] + sums["bytes-down"], 1)
+    figures = {**sums, "saving": saving, "parameters": report.parameters, "flops": report.flops}
+    return {f"fedahp-{k}": v for k, v in figures.items() if v is not None and k != "float32"}
 
 
 def say_loader(run: ahp.Run, compact: bool) -> None:
     """Say once which of the two kinds of handler the run has."""
+    if not run.channels.groups:
+        return
     if compact:
         message = (
             "handlers load with fedahp_plugins.load_state_dict and train the compact model, so "
@@ -46,16 +72,17 @@ def say_loader(run: ahp.Run, compact: bool) -> None:
             run.say("padded-sub-models", message, once=True)
 
 
-class FinalReport:
+def log_events(report: ahp.RoundReport) -> None:
+    for event in report.events:
+        if event.kind != "left-out":  # those were warnings, with the node's id
+            log(INFO, "FedAHP: %s", event.message)
+
+
+class FinalEvents:
     """A plugin, since what the guard does at the end is in no round's report."""
 
     name = "flower-log"
 
     @ahp.hookimpl(trylast=True)
     def on_finish(self, run: ahp.Run) -> None:
-        report = run.report()
-        log_report(
-            report,
-            f"finished with {report.parameters:,} parameters; the last evaluation took "
-            f"{report.bytes_up:,} B up, {report.bytes_down:,} B down",
-        )
+        log_events(run.report())

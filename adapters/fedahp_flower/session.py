@@ -1,28 +1,32 @@
-"""One run on the server, in terms that both of Flower's APIs share."""
+"""One run on the server, on Flower's messages: each of the strategy's steps, with ours around it.
+
+A round ends only after the app's evaluations, so that they and its score are of one model.
+"""
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import Any
 
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.common import log
-from torch import nn
+from torch import Tensor, nn
 
 import fedahp_plugins as ahp
-from fedahp_flower import envelope, initial, reporting, support
-from fedahp_flower.arrays import same_arrays
-from fedahp_flower.optimizers import COMPRESSION, ServerOptimizer
+from fedahp_flower import memory, reporting, shared
+from fedahp_flower.arrays import all_names, fitted, same_arrays
+from fedahp_flower.evaluation import Evaluation
+from fedahp_flower.exchange import Exchange, node_of, plain_bytes, upload_of, with_arrays
 from fedahp_flower.roster import Roster
-from fedahp_flower.settings import Settings
-from fedahp_flower.stopwatch import Stopwatch
+from fedahp_flower.rule import Rule, nested, shadowed
+from fedahp_plugins.hosting.settings import Settings
+from fedahp_plugins.structure.export import export_or_warn
 
-#: The app's own evaluation of a round's arrays: what it returned, and that as metrics.
-Evaluate = Callable[[int, ArrayRecord], tuple[Any, Mapping[str, Any] | None]]
+Outcome = tuple[ArrayRecord | None, Any]
+#: An aggregation of the strategy's, on these replies.
+Aggregate = Callable[[list[Message]], Outcome]
 
 
 @dataclass(frozen=True)
@@ -30,166 +34,250 @@ class Job:
     """What the app gave to `FedAHPStrategy`."""
 
     strategy: Any
-    model: nn.Module
+    model: nn.Module | None
     example_inputs: Any
     settings: Settings
     plugins: Sequence[object]
 
 
+class _NotTaken(Exception):
+    """The strategy gave no aggregate, or one that is not our model."""
+
+
 class Session:
     def __init__(
-        self, job: Job, arrays: ArrayRecord, num_rounds: int | None, evaluate: Evaluate
+        self,
+        job: Job,
+        arrays: ArrayRecord,
+        num_rounds: int | None,
+        evaluation: Evaluation,
+        weight_key: str,
+        timeout: float | None = None,
     ) -> None:
-        self._job, self._evaluate = job, evaluate
+        self._job, self._evaluation, self._weight_key = job, evaluation, weight_key
         config = job.settings.config
-        self._naming = initial.naming_of(arrays, job.model, config.local_keys)
-        unshared = map(glob.escape, initial.unshared(job.model, self._naming))
-        config = config.replace(
-            num_rounds=num_rounds or config.num_rounds, local_keys=(*config.local_keys, *unshared)
-        )
-        rule = support.RULES[support.stock_class(job.strategy).__name__]
-        optimizer = [ServerOptimizer(job.strategy, rule)] if rule else []
-        if rule and "compression" not in config.model_fields_set:
-            config = config.replace(compression=COMPRESSION)
+        share = shared.share(arrays, job.model, config.local_keys)
+        self._naming, self.has_model = share.naming, isinstance(share.start, nn.Module)
+        self._inputs = job.example_inputs if self.has_model else None
+        self._rule = Rule(job.strategy, self.has_model)
         self.server = ahp.Server(
-            initial.loaded(job.model, arrays, self._naming),
-            job.example_inputs,
-            config,
-            [*job.plugins, *optimizer, reporting.FinalReport()],
+            share.start,
+            self._inputs,
+            config.replace(num_rounds=num_rounds or config.num_rounds, local_keys=share.local_keys),
+            [*job.plugins, self._rule, reporting.FinalEvents()],
             paddable=True,
         )
-        self._roster = Roster(self.server.forget)
-        self._stopwatch = Stopwatch()
-        self._seconds: dict[int, float] = {}
-        self._resumed_after = self.server.run.round
-        if self._resumed_after:
-            log(INFO, "FedAHP: the checkpoint holds round %d, so we skip to its end", self.round)
-        self._published: tuple[int, ArrayRecord] | None = None
+        self._run, greeting = self.server.run, job.settings.own["greeting-timeout"]
+        listed = self._naming.names if self._naming.by_position and config.start == "held" else ()
+        roster = Roster(self.server, min(timeout or greeting, greeting), listed)
+        self.exchange = Exchange(self.server, roster, timeout)
+        travelling = {*all_names(self._run.layout)}
+        self._local = {n: t for n, t in self._naming.state(arrays).items() if n not in travelling}
         #: What Flower's loop holds as the global model.
-        self._handed = ArrayRecord(dict(arrays))
-        self._open = self._moved = False
-        self._evaluation: tuple[int, Any] | None = None
-        self._metrics: dict[str, int | float] = {}
+        self.handed = arrays.copy()
+        #: False once the app has turned out not to train one shared model.
+        self.is_on = True
+        self._shown: tuple[int, ArrayRecord] | None = None
+        self.is_open = False
+        self._round = self._resumed_after = self._run.round
+        if self._resumed_after:
+            log(INFO, "FedAHP: the checkpoint holds round %d, so we skip to its end", self._round)
 
-    @property
-    def round(self) -> int:
-        return self.server.run.round
+    def arrays(self) -> ArrayRecord:
+        """The current model as nodes get it, in the app's own shapes."""
+        if self._shown is None or self._shown[0] != self._run.version:
+            self._shown = self._run.version, self._record(self.server.padded_state_dict())
+        return self._shown[1].copy()
 
-    def is_past(self, server_round: int) -> bool:
+    def configure(
+        self,
+        own: Callable[[ArrayRecord], Iterable[Message]],
+        train: bool,
+        server_round: int,
+        held: ArrayRecord,
+        grid: Callable[[], Any],
+    ) -> list[Message]:
+        if self._is_past(server_round):
+            return []
+        if not same_arrays(held, self.handed):
+            self._step_aside("the app's loop changes the weights between the strategy's steps")
+            return list(own(held))
+        model = self._base() if train and self._rule.kind != "mean" else self.arrays()
+        messages = list(own(model.copy()))
+        key = next((k for m in messages for k in m.content if _carries(m, k, model)), "")
+        ours = [message for message in messages if _carries(message, key, model)]
+        others = [message for message in messages if not _carries(message, key, model)]
+        if train and len({message.metadata.dst_node_id for message in ours}) < len(messages):
+            self._step_aside("the strategy sends nodes other arrays than the global model")
+            return messages
+        self.server.count_bytes(down=sum(map(plain_bytes, others)))
+        notes = self._naming.to_notes(self._run.layout) | {
+            "key": key,
+            "train": train,
+            "weight": self._weight_key,
+            "each": self._rule.kind == "other",
+            "local": self._job.settings.config.local_keys,
+        }
+        coded = self.exchange.send(ours, notes, grid() if messages else None)
+        if train:
+            self._round, self.is_open = server_round, True
+        return others + coded
+
+    def aggregate_train(
+        self,
+        own: Aggregate,
+        fedavg: Aggregate,
+        server_round: int,
+        replies: Iterable[Message],
+        failures: Sequence[str] = (),
+    ) -> Outcome:
+        """`fedavg` is the aggregation of the strategy's base class."""
+        if self._is_past(server_round):
+            return None, None
+        replies = self.exchange.gather(replies, failures)
+        if any(map(Message.has_content, replies)) and not any(map(upload_of, replies)):
+            self._step_aside("the nodes reply with other arrays than the trained model")
+            return own(replies)
+        replies, outcomes = self.exchange.take_uploads(replies), []
+
+        def apply(aggregation: ahp.Aggregation) -> dict[str, Tensor]:
+            with memory.moments(nested(self._job.strategy), self._run, self._naming):
+                outcomes.append(self._ask(own, fedavg, replies, aggregation))
+                result = outcomes[0][0]
+                state = fitted(result, self._naming, self._run.layout) if result else {}
+                if result is None or state is None:
+                    raise _NotTaken
+            return state
+
+        if not any(map(upload_of, replies)):
+            self.server.aggregate()
+            return None, own(replies)[1]
+        try:
+            self._rule.aggregate(self.server, apply)
+        except _NotTaken:
+            self.server.abandon_round()
+            self.is_open = False
+            if outcomes[0][0] is not None:
+                self._step_aside("the strategy's aggregate has other keys or shapes than the model")
+            return outcomes[0]
+        self.handed = self.arrays()
+        return self.arrays(), outcomes[0][1]
+
+    def aggregate_evaluate(
+        self,
+        own: Callable[[list[Message]], Any],
+        server_round: int,
+        replies: Iterable[Message],
+        failures: Sequence[str] = (),
+    ) -> Any:
+        if self._is_past(server_round):
+            return None
+        replies = self.exchange.gather(replies, failures)
+        self.exchange.take_scores(replies)
+        return own(replies)
+
+    def evaluate(self, server_round: int, held: ArrayRecord) -> Any:
+        """The app's central evaluation."""
+        if self._is_past(server_round):
+            return None
+        is_ours = server_round > 0 and same_arrays(held, self.handed)
+        self._evaluation.of(server_round, self.arrays() if is_ours else held)
+        return self._evaluation.result
+
+    def end_round(self) -> ahp.RoundReport | None:
+        """Score, prune and save, if a round is open."""
+        if not self.is_open:
+            return None
+        arrays, scored = self.arrays(), self._evaluation.has_scored(self._round)
+        report = self.server.end_round(self._score if scored else None)
+        self.is_open = False
+        if scored:  # an app that saves each round's model must not be left with a rejected one
+            self._evaluation.of(self._round, arrays)
+        log(INFO, "FedAHP: %s", report)
+        reporting.log_events(report)
+        return report
+
+    def finish(self) -> None:
+        final = self.server.finish()
+        if self._evaluation.round == self._round:
+            self._evaluation.of(self._round, self.arrays())
+        log(INFO, "FedAHP: %s", self.server.totals)
+        if self._job.settings.export:
+            export_or_warn(final, self._inputs, self._job.settings.export)
+
+    def _is_past(self, server_round: int) -> bool:
         """Flower counts from 1 in every run, so a resumed one passes idly over its old rounds."""
         return self._resumed_after > 0 and server_round <= self._resumed_after
 
-    def arrays(self) -> ArrayRecord:
-        """The current model, in the app's own shapes."""
-        version = self.server.run.version
-        if self._published is None or self._published[0] != version:
-            state = self.server.model.state_dict() | self.server.padded_state_dict()
-            self._published = version, self._naming.record(state)
-        return ArrayRecord(dict(self._published[1]))
+    def _base(self) -> ArrayRecord:
+        """The weights that updates apply to, before any rounding: a rule measures from those."""
+        base, is_first = self._padded(self._run.weights), self._round == self._resumed_after
+        for strategy in nested(self._job.strategy):
+            memory.align(strategy, base, self.handed if is_first else None)
+        return base
 
-    def note_outcome(self, aggregate: ArrayRecord | None) -> None:
-        """Check what the strategy's aggregation returned, which Flower's loop will now hold."""
-        if aggregate is not None:
-            self._handed = self.arrays()
-            self.require_unchanged(aggregate)
-        elif self._moved:
-            support.refuse(self._job.strategy, "it drops an average that our server has taken")
+    def _ask(
+        self,
+        own: Aggregate,
+        fedavg: Aggregate,
+        replies: list[Message],
+        aggregation: ahp.Aggregation,
+    ) -> Outcome:
+        """Let the strategy aggregate, on no more arrays than its rule needs."""
+        decoded = aggregation.models() if self._rule.kind == "other" else ()
+        models = {str(receipt.client_id): self._padded(state) for receipt, state in decoded}
+        opened = [
+            with_arrays(
+                reply, models.get(self.exchange.roster.id_of(node_of(reply)), ArrayRecord())
+            )
+            if upload_of(reply)
+            else reply
+            for reply in replies
+        ]
+        if self._rule.kind != "optimizer":
+            return own(opened)
+        accepted, metrics = fedavg(opened)
+        if accepted is None:
+            return None, metrics
+        single = with_arrays(next(filter(upload_of, replies)), self._padded(aggregation.weights))
+        for key, record in list(single.content.metric_records.items()):
+            single.content[key] = MetricRecord({**record, self._weight_key: 1})
+        quiet = dict.fromkeys(("train_metrics_aggr_fn", "fit_metrics_aggregation_fn"), _no_metrics)
+        with shadowed(self._job.strategy, **quiet):
+            return own([single])[0], metrics
 
-    def require_weight(self, weight: object, as_sent: object) -> None:
-        if weight != as_sent:
-            support.refuse(self._job.strategy, "it changes how much each update counts")
+    def _score(self, _: object) -> Mapping[str, Any] | None:
+        """Of the round's model, or of one that the guard has put in its place for the moment."""
+        if self._shown and self._shown[0] == self._run.version:
+            return self._evaluation.of(self._round, self._shown[1])
+        return self._evaluation.of(self._round, self._record(self.server.padded_state_dict()))
 
-    def require_unchanged(self, held: ArrayRecord) -> None:
-        if not same_arrays(held, self._handed):
-            support.refuse(self._job.strategy, support.CHANGES_WEIGHTS)
+    def _padded(self, weights: Mapping[str, Tensor]) -> ArrayRecord:
+        return self._record(self._run.layout.pad(self._run.layout.state_dict(weights)))
 
-    def require_global(self, outgoing: object) -> None:
-        if not isinstance(outgoing, ArrayRecord) or not same_arrays(outgoing, self.arrays()):
-            support.refuse(self._job.strategy, "it sends nodes other arrays than the global model")
+    def _record(self, state: Mapping[str, Tensor]) -> ArrayRecord:
+        return self._naming.record({**self._local, **state})
 
-    def downloads(
-        self, messages: Sequence[Message], train: bool, weight_key: str, grid: Any, timeout: float
-    ) -> dict[int, bytes]:
-        """By node, for those that can take part. For training, this opens the round."""
-        nodes = [m.metadata.dst_node_id for m in self._roster.admit(messages, grid, timeout)]
-        ids = [self._roster.ids[node] for node in nodes]
-        if train:
-            self.server.begin_round(ids)
-            self._open, self._moved, self._metrics = True, False, {}
-        send = self.server.send if train else self.server.send_evaluation
-        notes = {"train": train, "weight": weight_key, **self._naming_notes()}
-        return {n: envelope.seal(send(i), **notes) for n, i in zip(nodes, ids, strict=True)}
+    def _step_aside(self, reason: str) -> None:
+        step_aside(self._job, reason)
+        self.is_on = False
 
-    def timed(self, grid: Any) -> Any:
-        """The grid to send through. Only sub-models need a change to Flower's way of waiting."""
-        return self._stopwatch.watching(grid) if self.server.config.stragglers else grid
 
-    def note_times(self, uploads: Mapping[int, object]) -> None:
-        """Before `receive`, since one node's time is judged beside the others'."""
-        notes = {}
-        for node, data in uploads.items():
-            with suppress(ahp.MessageError):  # `receive` reports it
-                notes[node] = envelope.unseal(data)[1]
-        self._seconds = self._stopwatch.seconds(notes)
+def step_aside(job: Job, reason: str) -> None:
+    """An app that does not train one shared model goes on as it would without us."""
+    if job.settings.config.local_keys:
+        raise ahp.ConfigError(
+            f"This app cannot work with FedAHP: {reason}. Without us it would send what "
+            'fedahp-local-keys keeps local. Set fedahp-method = "off" to allow that.'
+        )
+    rest = "From here on the app runs without us: nothing is compressed, pruned or checkpointed."
+    log(WARNING, "FedAHP serves one shared model, but %s. %s", reason, rest)
 
-    def receive(self, node: int, data: object, train: bool) -> ahp.FedAHPError | None:
-        """Take a node's reply, or log and return why it cannot be used."""
-        if train and not self._open:
-            support.refuse(self._job.strategy, "it aggregates more than once in a round")
-        try:
-            payload, notes = envelope.unseal(data)
-            client_id = self._roster.ids.get(node, f"node-{node}")
-            if train:
-                self.server.receive(client_id, payload, self._seconds.get(node))
-                reporting.say_loader(self.server.run, bool(notes.get("compact")))
-            else:
-                self.server.receive_score(client_id, payload)
-        except ahp.FedAHPError as error:
-            log(WARNING, "FedAHP: node %d is left out of this round. %s", node, error)
-            return error
-        return None
 
-    def end_round(self) -> dict[str, int | float]:
-        """End the round if it is open, and give its figures as metrics."""
-        if self._open:
-            report = self.server.end_round(self._score)
-            self._open, self._moved = False, report.uploads > 0
-            self._metrics = reporting.as_metrics(report)
-            reporting.log_report(report)
-        return self._metrics
+def _carries(message: Message, key: str, model: ArrayRecord) -> bool:
+    record = message.content.get(key)
+    return isinstance(record, ArrayRecord) and [*record] == [*model] and same_arrays(record, model)
 
-    def abandon_round(self) -> None:
-        self.server.abandon_round()
-        self._open = False
 
-    def evaluation(self, server_round: int, arrays: ArrayRecord) -> Any:
-        """The app's evaluation runs once a round, and `end_round` has needed it already."""
-        if self.is_past(server_round):
-            return None
-        self.end_round()
-        if self._evaluation and self._evaluation[0] == server_round:
-            return self._evaluation[1]
-        return self._evaluate(server_round, self.arrays() if server_round else arrays)[0]
-
-    def finish(self) -> nn.Module:
-        model = self.server.finish()
-        if self._job.settings.export:
-            try:
-                ahp.export_model(model, self._job.example_inputs, self._job.settings.export)
-            except ahp.ModelError as error:  # the weights are saved, and the Result is still due
-                log(WARNING, "FedAHP: %s", error)
-        return model
-
-    def _score(self, _: nn.Module) -> Mapping[str, Any] | None:
-        result, metrics = self._evaluate(self.round, self.arrays())
-        self._evaluation = self.round, result
-        return metrics
-
-    def _naming_notes(self) -> dict[str, Any]:
-        """How a node gets from the state dict that it decodes to the app's arrays."""
-        slots = self.server.run.layout.values()
-        decoded = [name for slot in slots for name in (slot.name, *slot.aliases)]
-        index = {name: position for position, name in enumerate(decoded)}
-        order = [index[name] for name in self._naming.names if name in index]
-        usual = order == list(range(len(decoded)))
-        return {"list": self._naming.by_position} | ({} if usual else {"order": order})
+def _no_metrics(*_: object) -> dict[str, float]:
+    return {}

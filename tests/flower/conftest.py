@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -13,6 +14,14 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Some of Flower's rules collect garbage for each reply, which walks all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=[MessageApp, LegacyApp], ids=["message", "legacy"])

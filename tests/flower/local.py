@@ -122,13 +122,13 @@ class Prune:
 
     name = "prune-at"
 
-    def __init__(self, *rounds):
-        self._rounds = rounds
+    def __init__(self, *rounds, ratio=0.25):
+        self._rounds, self._ratio = rounds, ratio
 
     @ahp.hookimpl
     def on_round_end(self, run):
         if run.round in self._rounds:
-            run.prune(0.25)
+            run.prune(self._ratio)
 
 
 def mlp(*middle):
@@ -177,7 +177,7 @@ def loaded(make_model, state):
 @dataclass
 class Outcome:
     strategy: object
-    #: By round, as the app's own `evaluate_fn` got them.
+    #: By round, as the app's own `evaluate_fn` last got them.
     states: dict
     train_metrics: dict
     evaluate_metrics: dict
@@ -189,6 +189,10 @@ class App:
 
     def __init__(self, make_model=mlp, load=nn.Module.load_state_dict, spy=None):
         self.make_model, self._load, self._spy = make_model, load, spy
+        #: The round of each call of `evaluate_fn`.
+        self.evaluated = []
+        #: Whether `FedAHPStrategy` gets the model.
+        self.has_model = True
 
     def grid(self, count=3, mods=(fedahp_mod,), run_config=None):
         return LocalGrid([self.client(list(mods))] * count, run_config)
@@ -207,6 +211,8 @@ class App:
     def _wrap(self, strategy, options, plugins):
         if options is None:
             return strategy
+        if not self.has_model:
+            return FedAHPStrategy(strategy, run_config=options, plugins=plugins)
         return FedAHPStrategy(strategy, self.make_model(), INPUTS, options, plugins)
 
 
@@ -240,7 +246,7 @@ class MessageApp(App):
         states = {}
 
         def evaluate(number, arrays):
-            assert number not in states
+            self.evaluated.append(number)
             states[number] = arrays.to_torch_state_dict()
             return MetricRecord(score(loaded(self.make_model, states[number]))) if central else None
 
@@ -286,7 +292,7 @@ class LegacyApp(App):
         states = {}
 
         def evaluate(number, arrays, _):
-            assert number not in states
+            self.evaluated.append(number)
             states[number] = self.named(arrays)
             metrics = score(loaded(self.make_model, states[number]))
             return (metrics.pop("loss"), metrics) if central else None
@@ -300,7 +306,7 @@ class LegacyApp(App):
             "evaluate_metrics_aggregation_fn": weighted_mean,
         }
         strategy = (kind or self.strategies.FedAvg)(**defaults | settings)
-        options = None if options is None else options | {"num-server-rounds": rounds}
+        options = None if options is None else {"num-server-rounds": rounds} | options
         strategy = self._wrap(strategy, options, plugins)
         history = start_grid(grid=grid, strategy=strategy, config=ServerConfig(rounds))
         metrics = map(by_round, (history.metrics_distributed_fit, history.metrics_distributed))
@@ -322,3 +328,33 @@ def by_round(series):
         for number, value in values:
             rounds[number][name] = value
     return rounds
+
+
+def editing(edit):
+    """A mod that lets `edit(content, partition, received arrays)` change a training reply."""
+
+    def mod(message, context, call_next):
+        received = next(iter(message.content.array_records.values()), ArrayRecord()).copy()
+        reply = call_next(message, context)
+        if message.metadata.message_type == "train":
+            edit(reply.content, context.node_config["partition-id"], received)
+        return reply
+
+    return mod
+
+
+def set_weight(content, weight):
+    """In a reply of either API."""
+    for record in content.metric_records.values():
+        for key in {"num-examples", "num_examples"} & {*record}:
+            record[key] = weight
+
+
+def change_arrays(content, change):
+    """In a reply of either API: `change` gets and gives a state dict."""
+    ((key, record),) = content.array_records.items()
+    content[key] = ArrayRecord(change(record.to_torch_state_dict()))
+
+
+def assert_same_run(ours, stock, tolerance=2e-5):
+    torch.testing.assert_close(ours.states, stock.states, check_dtype=False, rtol=0, atol=tolerance)

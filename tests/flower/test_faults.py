@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from flwr.app import ConfigRecord
+from flwr.app import ConfigRecord, RecordDict
 
 import fedahp_plugins as ahp
 from fedahp_flower import fedahp_mod
@@ -97,14 +97,41 @@ def test_a_restarted_node_loses_no_round(api, old_id_lingers, uploads):
     assert uploads(app, grid, After(restart), fraction_evaluate=0) == [3, 3, later, later]
 
 
-def test_a_node_whose_state_is_damaged(api, uploads):
+@pytest.mark.parametrize("evaluates", [0, 1])
+@pytest.mark.parametrize("state", [{}, {"fedahp": ConfigRecord({"client": b"rot"})}])
+def test_a_node_that_loses_its_state_and_keeps_its_id_loses_no_round(
+    api, state, evaluates, uploads
+):
     app = api()
     grid = app.grid()
 
     def damage():
-        grid.nodes[grid.node_id(1)].context.state["fedahp"] = ConfigRecord({"client": b"rot"})
+        grid.nodes[grid.node_id(1)].context.state = RecordDict(state)
 
-    assert uploads(app, grid, After(damage), fraction_evaluate=0) == [3, 3, 2, 3]
+    assert uploads(app, grid, After(damage), fraction_evaluate=evaluates) == [3, 3, 3, 3]
+
+
+def test_a_restart_before_an_evaluation_is_no_failure():
+    def forgetful(message, context, call_next):
+        reply = call_next(message, context)
+        if message.metadata.message_type == "train" and round_of(message) == 2:
+            context.state.clear()
+        return reply
+
+    app = LegacyApp()
+    outcome = app.run(app.grid(mods=[forgetful, fedahp_mod]), {}, accept_failures=False)
+    assert list(outcome.evaluate_metrics) == list(outcome.train_metrics) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("rounds", [1, 50])
+def test_a_run_without_any_upload_stops_with_the_nodes_reason(api, rounds):
+    def fail(*_):
+        raise RuntimeError("no such data set")
+
+    app = api(spy=fail)
+    with pytest.raises(ahp.FedAHPError, match="no such data set"):
+        app.run(app.grid(), {}, rounds)
+    assert max(app.evaluated) <= 3
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[5:]])

@@ -138,7 +138,7 @@ def test_zero_empty_and_scalar_parameters(api, flower_log):
     assert final["layers.0.4.weight"].any()
 
 
-def test_a_wrappers_prefix_on_the_nodes_is_named(flower_log):
+def test_a_wrappers_prefix_on_the_nodes_is_named():
     def prefix(message, context, call_next):
         reply = call_next(message, context)
         arrays = {f"_orig_mod.{name}": array for name, array in reply.content["arrays"].items()}
@@ -146,8 +146,8 @@ def test_a_wrappers_prefix_on_the_nodes_is_named(flower_log):
         return reply
 
     app = MessageApp()
-    app.run(app.grid(2, [fedahp_mod, prefix]), {}, 1, fraction_evaluate=0.0)
-    assert "'_orig_mod.' on one side only" in flower_log()
+    with pytest.raises(ahp.FedAHPError, match=r"'_orig_mod\.' on one side only"):
+        app.run(app.grid(2, [fedahp_mod, prefix]), {}, 1, fraction_evaluate=0.0)
 
 
 def conv(before, after, **options):

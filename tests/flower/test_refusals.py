@@ -1,11 +1,12 @@
 """What we would weaken is refused, with the reason, before a model is sent."""
 
-import numpy as np
+import math
+
 import pytest
-from flwr.app import Array, ArrayRecord, Context, RecordDict
+from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.client import mod as legacy_mods
 from flwr.clientapp import mod as mods
-from flwr.common import parameters_to_ndarrays
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as legacy
 from flwr.server.compat import start_grid
@@ -14,7 +15,7 @@ from flwr.serverapp import strategy as current
 
 import fedahp_plugins as ahp
 from fedahp_flower import FedAHPStrategy, fedahp_mod
-from tests.flower.local import INPUTS, LegacyApp, LocalGrid, MessageApp, batch_norm_mlp, mlp
+from tests.flower.local import INPUTS, LegacyApp, MessageApp, batch_norm_mlp, mlp
 
 LOCAL_DP = mods.LocalDpMod(1.0, 1.0, 1.0, 0.1)
 
@@ -23,54 +24,28 @@ def wrap(strategy, options=None):
     return FedAHPStrategy(strategy, mlp(), INPUTS, options or {})
 
 
-def first_arrays(replies):
-    return replies[0].content["arrays"].to_numpy_ndarrays()
-
-
-class OwnRule(current.FedAvg):
-    def aggregate_train(self, server_round, replies):
-        return ArrayRecord(first_arrays(replies)), None
-
-
-class Screening(legacy.FedAvg):
-    def aggregate_fit(self, server_round, results, failures):
-        small = [r for r in results if parameters_to_ndarrays(r[1].parameters)[0].max() < 9]
-        return super().aggregate_fit(server_round, small, failures)
-
-
-class Noisy(current.FedAvg):
-    def aggregate_train(self, server_round, replies):
-        arrays, metrics = super().aggregate_train(server_round, replies)
-        arrays["0.bias"] = Array(np.ones(128, np.float32))
-        return arrays, metrics
+class Logged(current.FedAvg):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
 
 
 @pytest.mark.parametrize(
-    ("strategy", "reason"),
+    "strategy",
     [
         *(
-            (getattr(module, name)(), "whole update")
+            getattr(module, f"DifferentialPrivacy{side}Side{kind}")(module.FedAvg(), *settings)
             for module in (current, legacy)
-            for name in ("FedMedian", "FedTrimmedAvg", "Krum", "Bulyan")
+            for side in ("Server", "Client")
+            for kind, settings in (("FixedClipping", (1.0, 1.0, 2)), ("AdaptiveClipping", (1, 99)))
         ),
-        (current.QFedAvg(0.1), "whole update"),
-        (legacy.QFedAvg(), "whole update"),
-        *(
-            (getattr(module, name)(module.FedAvg(), 1.0, 1.0, 2), "differential privacy")
-            for module in (current, legacy)
-            for name in (
-                "DifferentialPrivacyServerSideFixedClipping",
-                "DifferentialPrivacyClientSideFixedClipping",
-            )
-        ),
-        (OwnRule(), "a rule of its own"),
-        (Screening(), "whole update"),
-        (Noisy(), "changes the weights"),
+        legacy.DPFedAvgFixed(legacy.FedAvg(), 2, 1.0),
+        Logged(current.DifferentialPrivacyServerSideFixedClipping(current.FedAvg(), 1.0, 1.0, 2)),
     ],
-    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+    ids=lambda strategy: type(strategy).__name__,
 )
-def test_a_strategy_is_refused_unless_we_are_off(strategy, reason):
-    with pytest.raises(ahp.ConfigError, match=f"{type(strategy).__name__} cannot work.*{reason}"):
+def test_central_privacy_is_refused_unless_we_are_off(strategy):
+    with pytest.raises(ahp.ConfigError, match=r"cannot work.*differential privacy"):
         wrap(strategy)
     assert wrap(strategy, {"fedahp-method": "off"}).strategy is strategy
 
@@ -83,32 +58,57 @@ def test_differential_privacy_around_us():
     assert not grid.sent
 
 
-def test_legacy_differential_privacy_around_us():
-    grid = LegacyApp().grid()
-    outer = legacy.DifferentialPrivacyServerSideFixedClipping(wrap(legacy.FedAvg()), 1.0, 1.0, 2)
+@pytest.mark.parametrize("side", ["Server", "Client"])
+def test_legacy_differential_privacy_around_us(side):
+    grid, kind = LegacyApp().grid(), getattr(legacy, f"DifferentialPrivacy{side}SideFixedClipping")
+    outer = kind(wrap(legacy.FedAvg()), 1.0, 1.0, 2)
     with pytest.raises(ahp.ConfigError, match="FixedClipping cannot work"):
         start_grid(grid=grid, strategy=outer)
     assert not grid.bytes["train"]
 
 
-def test_the_secure_aggregation_workflow():
+def test_a_legacy_wrapper_that_adds_noise_of_its_own():
+    class Noisy(legacy.FedAvg):
+        def __init__(self, inner):
+            vars(self).update({name: getattr(inner, name) for name in steps}, inner=inner)
+
+        def aggregate_fit(self, *given):
+            arrays = parameters_to_ndarrays(self.inner.aggregate_fit(*given)[0])
+            return ndarrays_to_parameters([array + 0.1 for array in arrays]), {}
+
+    steps = "initialize_parameters", "evaluate", "configure_fit", "configure_evaluate"
     grid = LegacyApp().grid()
+    inner = legacy.FedAvg(on_fit_config_fn=lambda number: {"server-round": number})
+    with pytest.raises(ahp.ConfigError, match="without noise"):
+        start_grid(grid=grid, strategy=Noisy(wrap(inner)))
+    assert not grid.bytes["evaluate"]
+
+
+@pytest.mark.parametrize(
+    ("chain", "reason"),
+    [
+        ([fedahp_mod, legacy_mods.secaggplus_mod], "secure aggregation"),
+        ([legacy_mods.secaggplus_mod, fedahp_mod], "our mod first"),
+        ([fedahp_mod], "secure aggregation"),
+    ],
+)
+def test_the_secure_aggregation_workflow(chain, reason):
+    grid = LegacyApp().grid(mods=chain)
     context = LegacyContext(
         Context(1, 1, {}, RecordDict(), {}), ServerConfig(), wrap(legacy.FedAvg())
     )
-    with pytest.raises(ahp.ConfigError, match="SecAggPlusWorkflow cannot work"):
+    with pytest.raises(ahp.ConfigError, match=reason):
         DefaultWorkflow(SecAggPlusWorkflow(3, 2))(grid, context)
-    assert not grid.bytes["train"]
+    assert not [message for message in grid.downloads if message.metadata.message_type == "train"]
+    assert not grid.bytes["evaluate"]
 
 
 @pytest.mark.parametrize(
     ("api", "chain", "reason"),
     [
-        (MessageApp, [fedahp_mod, LOCAL_DP], "LocalDpMod cannot work.*differential privacy"),
-        (MessageApp, [LOCAL_DP, fedahp_mod], "LocalDpMod"),
-        (MessageApp, [fedahp_mod, mods.fixedclipping_mod], "differential privacy"),
-        (LegacyApp, [fedahp_mod, legacy_mods.LocalDpMod(1, 1, 1, 0.1)], "differential privacy"),
-        (LegacyApp, [fedahp_mod, legacy_mods.secaggplus_mod], "secure aggregation"),
+        (MessageApp, [LOCAL_DP, fedahp_mod], r"LocalDpMod.*our mod first"),
+        (MessageApp, [mods.fixedclipping_mod, fedahp_mod], "our mod first"),
+        (LegacyApp, [legacy_mods.LocalDpMod(1, 1, 1, 0.1), fedahp_mod], "our mod first"),
         (LegacyApp, [legacy_mods.secaggplus_mod, fedahp_mod], "our mod first"),
         (MessageApp, [], "lack our mod"),
         (LegacyApp, [], "lack our mod"),
@@ -122,58 +122,42 @@ def test_a_mod_is_refused(api, chain, reason):
     assert not grid.downloads
 
 
-def test_one_node_with_a_privacy_mod_is_enough():
-    app = MessageApp()
-    grid = LocalGrid([app.client([fedahp_mod]), app.client([fedahp_mod, LOCAL_DP])])
-    with pytest.raises(ahp.ConfigError, match="LocalDpMod"):
-        app.run(grid, {})
-    assert not grid.downloads
+class Look:
+    """What the server learns of each node's update."""
+
+    def __init__(self):
+        self.norms = []
+
+    @ahp.hookimpl
+    def on_aggregate(self, aggregation):
+        for receipt, update in zip(aggregation.receipts, aggregation.updates(), strict=True):
+            size = math.hypot(*(delta.norm() for delta in update.deltas.values()))
+            self.norms.append((receipt.grad_norm, size))
+
+
+@pytest.mark.parametrize("method", ["fedahp", "fedahp-u"])
+def test_nothing_goes_around_the_noise_of_local_privacy(api, method):
+    kind = mods.LocalDpMod if api is MessageApp else legacy_mods.LocalDpMod
+    app, plain, noised = api(), Look(), Look()
+    options = {"fedahp-method": method}
+    app.run(app.grid(), options, 1, plugins=[plain], fraction_evaluate=0)
+    grid = app.grid(mods=[fedahp_mod, kind(1.0, 1.0, 1.0, 0.1)])
+    app.run(grid, options, 1, plugins=[noised], fraction_evaluate=0)
+    assert len(noised.norms) == 3
+    for (true_norm, _), (sent_norm, size) in zip(plain.norms, noised.norms, strict=True):
+        assert size > 100  # 11,204 weights, each with a standard deviation of 2.25
+        if method == "fedahp":
+            assert not true_norm
+            assert not sent_norm
+        else:  # the noised update's own norm stands in for the gradients'
+            assert 0 < true_norm < 10
+            assert sent_norm > 200
 
 
 def test_harmless_mods_work_on_either_side():
     app = MessageApp()
     outcome = app.run(app.grid(mods=[mods.message_size_mod, fedahp_mod, mods.arrays_size_mod]), {})
     assert outcome.train_metrics[3]["fedahp-bytes-up"] > 0
-
-
-class HiddenRead(current.FedAvg):
-    def aggregate_train(self, server_round, replies):
-        first_arrays(replies)
-        return super().aggregate_train(server_round, replies)
-
-
-class HiddenChange(current.FedAvg):
-    def aggregate_train(self, server_round, replies):
-        outcome = super().aggregate_train(server_round, replies)
-        outcome[0].update({"0.bias": Array(np.ones(128, np.float32))})
-        return outcome
-
-
-class Reweighting(current.FedAvg):
-    def aggregate_train(self, server_round, replies):
-        replies[0].content["metrics"]["num-examples"] = 1
-        return super().aggregate_train(server_round, replies)
-
-
-class Personal(current.FedAvg):
-    def configure_train(self, server_round, arrays, config, grid):
-        arrays["0.bias"] = Array(np.ones(128, np.float32))
-        return super().configure_train(server_round, arrays, config, grid)
-
-
-@pytest.mark.parametrize(
-    ("kind", "error", "reason"),
-    [
-        (HiddenRead, TypeError, "whole update"),
-        (HiddenChange, ahp.ConfigError, "changes the weights after"),
-        (Reweighting, ahp.ConfigError, "how much each update counts"),
-        (Personal, ahp.ConfigError, "other arrays than the global model"),
-    ],
-)
-def test_what_the_source_does_not_show_stops_the_first_round(kind, error, reason):
-    app = MessageApp()
-    with pytest.raises(error, match=reason):
-        app.run(app.grid(), {}, 1, kind)
 
 
 @pytest.mark.parametrize(
@@ -194,3 +178,8 @@ def test_initial_arrays_of_another_model(api):
     app = api()
     with pytest.raises(ahp.ModelError, match="the model that they are from"):
         app.run(app.grid(), {}, start=batch_norm_mlp().state_dict())
+
+
+def test_a_run_config_in_the_place_of_the_model():
+    with pytest.raises(ahp.ModelError, match="run_config=context"):
+        FedAHPStrategy(current.FedAvg(), {"fedahp-method": "off"})

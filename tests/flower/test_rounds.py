@@ -143,15 +143,19 @@ def test_the_clients_scores_can_trigger_a_prune(api):
 def test_each_round_is_in_flowers_log_and_metrics_and_in_ours(api, tmp_path, flower_log):
     app, log = api(), tmp_path / "log.jsonl"
     options = NO_GUARD | {"fedahp-log": str(log), "fedahp-export": str(tmp_path)}
-    outcome = app.run(app.grid(), options, plugins=[Prune(2)])
+    outcome = app.run(app.grid(), options, plugins=[Prune(2)], fraction_evaluate=0)
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert [r["record"] for r in records] == ["start", "round", "round", "round", "finish"]
     for record in records[1:-1]:
         metrics = outcome.train_metrics[record["round"]]
-        for name in "bytes_up", "bytes_down", "flops", "parameters":
+        # The older API takes a round's metrics before its prune.
+        shown = records[max(record["round"] - (api is LegacyApp), 1)]
+        for name in "bytes_up", "bytes_down":
             assert metrics[f"fedahp-{name.replace('_', '-')}"] == record[name] > 0
+        for name in "flops", "parameters":
+            assert metrics[f"fedahp-{name}"] == shown[name] > 0
         assert metrics["fedahp-saving"] > 1
-        assert metrics["fedahp-prunes"] == (record["round"] == 2)
+        assert metrics["fedahp-prunes"] == (shown["round"] == 2)
         assert f"round {record['round']}: " in flower_log()
         assert f"{record['bytes_up']:,} B up" in flower_log()
     assert "pruned from" in flower_log()
@@ -159,11 +163,58 @@ def test_each_round_is_in_flowers_log_and_metrics_and_in_ours(api, tmp_path, flo
     torch.testing.assert_close(exported, dict(outcome.strategy.model.state_dict()))
 
 
-def test_the_result_holds_the_model_that_the_guard_chose():
-    app = MessageApp()
-    outcome = app.run(app.grid(), {}, plugins=[Prune(3)])
+def test_a_rounds_scores_and_arrays_are_of_one_model(api, tmp_path):
+    app, log = api(), tmp_path / "log.jsonl"
+    for central in True, False:
+        options = NO_GUARD | {"fedahp-log": str(log)}
+        outcome = app.run(app.grid(), options, plugins=[Prune(2)], central=central)
+        logged = [json.loads(line).get("metrics") for line in log.read_text().splitlines()]
+        for number in 1, 2, 3:
+            model = loaded(mlp, outcome.states[number])
+            federated = sum(score(model, 10 + node)["accuracy"] for node in range(3)) / 3
+            assert outcome.evaluate_metrics[number]["accuracy"] == pytest.approx(federated)
+            expected = score(model)["accuracy"] if central else federated
+            assert logged[number]["accuracy"] == pytest.approx(expected)
+        assert outcome.states[2]["0.weight"].any(1).all()
+        assert not outcome.states[3]["0.weight"].any(1).all()
+        log.unlink()
+    assert app.evaluated == [0, 1, 2, 3] * 2
+
+
+def test_the_older_apis_metrics_count_an_evaluation_in_the_next_round():
+    app = LegacyApp()
+    without, outcome = (app.run(app.grid(), EXACT, fraction_evaluate=f) for f in (0, 1))
+    up = [[o.train_metrics[n]["fedahp-bytes-up"] for n in (1, 2)] for o in (without, outcome)]
+    assert up[1][0] == up[0][0]
+    assert up[0][1] < up[1][1] < 1.1 * up[0][1]
+
+
+def test_the_older_api_prunes_nothing_unless_it_knows_when_the_run_ends(flower_log):
+    eager = {"fedahp-method": "fedahp-paper", "fedahp-patience": 1, "fedahp-r-stab": 1.0}
+    app = LegacyApp()
+    outcome = app.run(app.grid(), eager | {"num-server-rounds": None}, 4)
     assert size(outcome.strategy.model) == size(mlp())
+    assert "nothing is pruned" in flower_log()
+
+
+def test_an_export_that_fails_does_not_cost_the_result(tmp_path):
+    app = MessageApp()
+    (tmp_path / "file").touch()
+    outcome = app.run(app.grid(), {"fedahp-export": str(tmp_path / "file" / "folder")})
     torch.testing.assert_close(outcome.result.arrays.to_torch_state_dict(), outcome.states[3])
+
+
+@pytest.mark.parametrize("guard", [True, False])
+def test_the_last_evaluation_and_the_result_are_of_the_final_model(api, guard):
+    """The guard undoes a ruinous last prune, after it has scored both models."""
+    app = api()
+    outcome = app.run(app.grid(), {"fedahp-guard": guard}, plugins=[Prune(3, ratio=0.9)])
+    final = outcome.strategy.model
+    assert (size(final) == size(mlp())) == guard
+    assert score(loaded(mlp, outcome.states[3])) == pytest.approx(score(final))
+    if api is MessageApp:
+        torch.testing.assert_close(outcome.result.arrays.to_torch_state_dict(), outcome.states[3])
+        assert dict(outcome.result.evaluate_metrics_serverapp[3]) == pytest.approx(score(final))
 
 
 def test_records_keep_their_own_keys_and_contents():

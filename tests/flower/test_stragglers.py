@@ -7,7 +7,8 @@ import torch
 from flwr.app import ConfigRecord, Message, RecordDict
 
 import fedahp_plugins as ahp
-from fedahp_flower import envelope, fedahp_mod, mod, stopwatch
+from fedahp_flower import envelope, fedahp_mod, node, stopwatch
+from fedahp_plugins.hosting import turn
 from tests.flower.local import LocalGrid, MessageApp, mlp, score
 
 ROUNDS = 5
@@ -35,7 +36,7 @@ class Clock(local):
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(mod, "time", clock)
+    monkeypatch.setattr(turn, "time", clock)
     monkeypatch.setattr(stopwatch, "time", clock)
     return clock
 
@@ -138,10 +139,10 @@ def test_a_handler_that_cannot_shrink_still_saves_bytes(clock, flower_log):
 
 def test_in_a_simulation_neither_queueing_nor_a_workers_first_message_counts(clock, monkeypatch):
     monkeypatch.setattr(stopwatch, "InMemoryGrid", Network)
-    monkeypatch.setattr(mod, "_warm", Event())
+    monkeypatch.setattr(node, "_warm", Event())
 
     def importing(message, context, call_next):
-        clock.now += 0 if mod._warm.is_set() else 10
+        clock.now += 0 if node._warm.is_set() else 10
         return call_next(message, context)
 
     mods = [fedahp_mod, importing]

@@ -6,7 +6,16 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
 from fedahp_plugins import hookimpl
-from tests.flower.local import EXACT, LegacyApp, MessageApp, Prune, batch_norm_mlp, mlp, score
+from tests.flower.local import (
+    EXACT,
+    LegacyApp,
+    MessageApp,
+    Prune,
+    assert_same_run,
+    batch_norm_mlp,
+    mlp,
+    score,
+)
 
 SETTINGS = {
     "FedAvg": {},
@@ -55,12 +64,42 @@ def test_an_optimizer_learns_as_well_through_the_codec(name):
     assert losses[1] < 1.2 * losses[0] < score(mlp())["loss"]
 
 
-def test_an_optimizer_gets_finer_messages_unless_the_app_chooses():
-    def compression(name, options):
-        return run(MessageApp(), name, options, 1).strategy.server.config.compression
+def test_fedavgm_without_momentum_is_fedavg(api):
+    app = api()
+    grids = app.grid(), app.grid()
+    plain, idle = app.run(grids[0], {}), app.run(grids[1], {}, kind=app.strategies.FedAvgM)
+    assert_same_run(idle, plain, 0)
+    assert grids[1].bytes["train"] < 1.01 * grids[0].bytes["train"]
 
-    assert compression("FedAdam", {}) < compression("FedAvg", {})
-    assert compression("FedAdam", {"fedahp-compression": 2}) == 2
+
+def test_an_optimizer_gets_the_mean_and_its_metrics_function_every_reply(api):
+    counts = []
+
+    def count(replies, *_):
+        counts.append(len(replies))
+        return {"count": len(replies)}
+
+    key = "train_metrics_aggr_fn" if api is MessageApp else "fit_metrics_aggregation_fn"
+    outcome = run(api(), "FedAdam", {}, 2, **{key: count})
+    assert counts == [3, 3]
+    assert outcome.train_metrics[2]["count"] == 3
+    assert type(outcome.strategy.strategy) is api.strategies.FedAdam
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_variances_stay_valid_under_an_optimizer(api, has_model):
+    app = api(batch_norm_mlp)
+    app.has_model = has_model
+    states = app.run(app.grid(), {}, 5, app.strategies.FedAdam, eta=0.5).states
+    assert all((state["1.running_var"] > 0).all() for state in states.values())
+
+
+def test_a_checkpoint_holds_momentum_in_the_direction_of_the_updates(api):
+    """As those of earlier releases do, though Flower's own points the other way."""
+    outcome = run(api(), "FedAvgM", EXACT, 1)
+    step = outcome.states[1]["0.weight"] - outcome.states[0]["0.weight"]
+    momentum = outcome.strategy.server.run.companions["flower-optimizer/momentum"]["0.weight"]
+    torch.testing.assert_close(0.8 * momentum, step)
 
 
 def test_an_optimizer_leaves_batch_statistics_to_the_mean(api):
@@ -121,7 +160,7 @@ def test_a_subclass_keeps_its_own_steps():
 
     rates = set()
     app = MessageApp(spy=lambda *given: rates.add(given[3]["lr"]))
-    outcome = app.run(app.grid(), {}, 2, Custom)
+    outcome = app.run(app.grid(), EXACT, 2, Custom)
     assert rates == {1, 0.5}
     assert outcome.train_metrics[2]["replies"] == 3
     torch.testing.assert_close(outcome.strategy.saved[2], outcome.states[2])

@@ -1,0 +1,1 @@
+"""A small JAX network on handwritten digits."""
