@@ -85,7 +85,7 @@ class Coordinator:
 
     def _evaluate(self, model: Any) -> Any:
         for user in self._users:
-            user.load(self._shared(model))
+            user.load_shared(self._shared(model), self.server.run.layout)
         index, args = self._args.round_idx, self._args
         is_due = not index % args.frequency_of_the_test or index == args.comm_round - 1
         self._tested, self._is_result = is_due and self._is_result, False

@@ -14,6 +14,7 @@ from fedml.core.distributed.communication.message import Message
 from fedml.cross_silo.server.fedml_server_manager import FedMLServerManager
 from fedml.cross_silo.server.message_define import MyMessage
 from fedml.ml.aggregator.aggregator_creator import create_server_aggregator
+from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml import envelopes, scores
@@ -25,6 +26,7 @@ from fedahp_fedml.transports import attach_inbox
 from fedahp_fedml.weights import Weights
 from fedahp_plugins.hosting.replies import deliver
 from fedahp_plugins.hosting.turn import Reply
+from fedahp_plugins.structure.untrained import untrained_keys
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         )
         self._server = self.coordinator.server
         refuse_state_that_cannot_move(job, self._server)
+        _hold_pruning_if_blind(self._server)
         super().__init__(args, wrapped, args.comm, args.rank, args.worker_num, args.backend)
         self._inbox = attach_inbox(self)
         #: By rank: whose data the process trains on, and the id that our server knows it by.
@@ -179,6 +182,14 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         message.add_params(MyMessage.MSG_ARG_KEY_CLIENT_INDEX, str(self._served[rank]))
         message.add_params(envelopes.KEY, (awaited.ticket, self._index, self.round_num))
         self.send_message(message)
+
+
+def _hold_pruning_if_blind(server: ahp.Server) -> None:
+    """To a model with untrained layers, any prune can look harmless."""
+    if isinstance(server.model, nn.Module) and untrained_keys(server.model):
+        server.run.progress.hold_pruning = "local layers"
+        message = "the score prunes nothing, as the server lacks the clients' local layers"
+        server.run.say("no-score", message, once=True)
 
 
 class _Delivery:

@@ -71,7 +71,7 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         job, data = self._job, self._job.data
         turn, shared = self._clients.begin_turn(self._server, client_id)
         self._become(client_id)
-        self._weights.load(shared)
+        self._weights.load_shared(shared, turn.client.layout)
         batches, size = data.local_train[client_id], data.sizes[client_id]
         reply = silo.train(job, self._weights, turn, batches, size, tell_loss=True)
         if deliver(self._server, client_id, reply, turn.elapsed):
@@ -98,10 +98,12 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
             on_clients = self._test_on_clients(data.local_test)
             if is_result:
                 self._log("Test", on_clients)
-        self._load_local(None)
         if self._aggregator:
+            run = self._server.run
+            self._weights.write_local(self._clients.local.mean(run.cohort, run.layout))
             on_server = scores.aggregator_score(self._aggregator, is_result)
-        # The aggregator's model has no site's local layers, so its score is of no real model.
+        self._load_local(None)
+        # With local layers, only the clients' scores are of models that somebody uses.
         prefer_clients = on_server is None or (on_clients and self._clients.local.any_trained)
         return on_clients if prefer_clients else on_server
 

@@ -60,7 +60,7 @@ class Training(TrainerDistAdapter):  # type: ignore[misc]
         self.trainer.update_dataset(client_index)  # FedML's takes client 0 for "none given"
 
     def update_model(self, state: Any) -> None:
-        self._weights.load(state)
+        self._weights.load_shared(state, self.client.layout)
 
     def train(self, round_idx: int) -> tuple[Reply, int]:
         assert self._turn

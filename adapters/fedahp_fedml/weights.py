@@ -9,12 +9,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from fedml.core import ClientTrainer
 from torch import Tensor, nn
 
 import fedahp_plugins as ahp
+from fedahp_fedml.replicas import move_replicas
 from fedahp_plugins.codec.layout import is_dense
 from fedahp_plugins.hosting.local import Entries, local_part
 from fedahp_plugins.hosting.optimizers import retarget
+from fedahp_plugins.protocol.layouts import pack_selection
 from fedahp_plugins.structure.local import Received, follow_prune, write_local
 
 
@@ -35,7 +38,8 @@ class Weights:
             name in held and (not is_dense(value) or value.shape == held[name].shape)
             for name, value in given.items()
         )
-        self._parameters = dict(self.model.named_parameters())
+        self._parameters = self._all_parameters()
+        self._layout: ahp.Layout | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -71,6 +75,14 @@ class Weights:
         state = self.state() | dict(entries)
         self.owner.set_model_params(OrderedDict((name, state[name]) for name in self.names))
 
+    def load_shared(self, shared: Mapping[str, Tensor], layout: ahp.Layout) -> None:
+        """`load`, for a download or the server's model, which a trainer's replicas must fit too."""
+        old, self._layout = self._layout or layout.select({}), layout
+        if isinstance(self.owner, ClientTrainer) and pack_selection(old) != pack_selection(layout):
+            received = shared if isinstance(shared, Received) else Received(shared, {})
+            move_replicas(self.owner, old, layout, received)
+        self.load(shared)
+
     def read_local(self, layout: ahp.Layout) -> Entries:
         return local_part(self.model if self.of_model else self.state(), layout)
 
@@ -79,11 +91,19 @@ class Weights:
             write_local(self.model, entries) if self.of_model else self.load(entries)
 
     def renew_optimizers(self) -> None:
-        """Any that is an attribute of the owner gets the weights that the model has now."""
-        before, self._parameters = self._parameters, dict(self.model.named_parameters())
+        """Any that is an attribute of the owner gets the weights that its models have now."""
+        before, self._parameters = self._parameters, self._all_parameters()
         for kept in vars(self.owner).values():
             if isinstance(kept, torch.optim.Optimizer):
                 retarget(kept, before, self._parameters)
+
+    def _all_parameters(self) -> dict[str, nn.Parameter]:
+        modules = {n: m for n, m in vars(self.owner).items() if isinstance(m, nn.Module)}
+        return {
+            name: parameter
+            for attribute, module in (modules | {"model": self.model}).items()
+            for name, parameter in module.named_parameters(attribute)
+        }
 
 
 def _resizes(old: object, new: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -86,7 +87,7 @@ class Federation:
                 self._upload(result)
                 self._clients.end_turn(result.client_id)
                 del result  # else this model would stay while the next one trains
-            return server.end_round(evaluate)
+            return server.end_round(partial(self._evaluate, evaluate) if evaluate else None)
         except BaseException:
             server.abandon_round()
             self._clients.local.changed = local_states
@@ -97,6 +98,10 @@ class Federation:
 
     def finish(self) -> Any:
         return self.server.finish()
+
+    def _evaluate(self, evaluate: Callable[[Any], Any], shared: Any) -> Any:
+        local = self._clients.local.mean(self.server.run.cohort, self.server.run.layout)
+        return evaluate(self._sites.with_local(shared, local) if local else shared)
 
     def _train(self, client_id: ClientId, train: Train) -> _Result:
         turn, shared = self._clients.begin_turn(self.server, client_id)

@@ -63,7 +63,7 @@ class ArraySites:
         return list(ordered.values()) if self._is_list else ordered
 
     def with_local(self, shared: Any, local: Entries) -> Any:
-        return self.build(shared, local)  # the server gives new arrays each time
+        return self.build(shared, local)  # the server makes `shared` anew each time
 
     def train(
         self, train: Train, client_id: ahp.ClientId, arrays: Any, layout: ahp.Layout

@@ -7,7 +7,7 @@ import io
 import logging
 import pickle
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,12 @@ class LocalEntries:
         """All of a client's entries, for `write_local`. With None, a new client's."""
         own = {} if client_id is None else self.changed.get(str(client_id), {})
         return _unshared(_outside(layout, self._start) | own)
+
+    def mean(self, client_ids: Iterable[ClientId], layout: Layout) -> Entries:
+        """For scoring one model in place of these clients': the server's own are never trained."""
+        sites = [self.of(c, layout) for c in client_ids if str(c) in self.changed]
+        sites = sites or [self.of(None, layout)]
+        return {name: _mean([site[name] for site in sites if name in site]) for name in sites[0]}
 
     def require_known(self, client_id: ClientId) -> None:
         """Before a site's model is handed out: it must not pass for trained if it is not."""
@@ -123,6 +129,17 @@ def _unshared(entries: Entries) -> Entries:
 def _outside(layout: Layout, state: Mapping[str, Any]) -> Entries:
     shared = {name for slot in layout.values() for name in (slot.name, *slot.aliases)}
     return {name: entry for name, entry in state.items() if name not in shared}
+
+
+def _mean(entries: list[Any]) -> Any:
+    """The first, where they are all one, or have no mean."""
+    first = entries[0]
+    in_numpy = isinstance(first, np.ndarray) and first.dtype.kind == "f"
+    if not (in_numpy or (is_dense(first) and first.is_floating_point())):
+        return first
+    if all(e is first for e in entries) or any(e.shape != first.shape for e in entries):
+        return first
+    return sum((e if in_numpy else e.cpu()) / len(entries) for e in entries)
 
 
 def _same_tensor(first: object, second: object) -> bool:

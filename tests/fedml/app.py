@@ -115,6 +115,27 @@ class RenamingTrainer(Renaming, Trainer):
     pass
 
 
+class PersonalTrainer(Trainer):
+    """It also keeps the last download, a model of its own, and a sum for each weight."""
+
+    def __init__(self, model, args):
+        super().__init__(model, args)
+        self.received, self.own = copy.deepcopy(model), copy.deepcopy(model)
+        self.own_optimizer = torch.optim.SGD(self.own.parameters(), task.LEARNING_RATE)
+        self.sums = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
+
+    def set_model_params(self, model_parameters):
+        super().set_model_params(model_parameters)
+        self.received.load_state_dict(model_parameters)
+
+    def train(self, train_data, device, args):
+        for name, weight in self.model.named_parameters():
+            self.sums[name] += torch.ones_like(weight)
+        loss = task.fit(self.own, train_data, self.own_optimizer)
+        trace("own", loss=loss, size=task.size(self.own), sum=float(self.sums["4.weight"].mean()))
+        return super().train(train_data, device, args)
+
+
 class ListTrainer(Trainer):
     def get_model_params(self):
         return [tensor.numpy() for tensor in self.model.state_dict().values()]

@@ -191,3 +191,22 @@ def test_clients_are_not_told_what_an_error_in_the_servers_test_says(launcher, t
     for client in clients:
         assert "The server stopped" in client.error
         assert "a private detail" not in client.error
+
+
+def test_a_trainers_other_copies_of_the_weights_follow_a_prune(launcher, tmp_path):
+    app = OWN_PARTS | {"trainer": "PersonalTrainer"}
+    _, client, _ = Silos(launcher, tmp_path).start_all({"guard": False}, app)
+    assert_same(client.weights, task.plain_loop([[0, 1]] * ROUNDS, 2, 2, guard=False))
+    assert client.traced("own", "size") == client.traced("train", "size")
+    assert client.traced("own", "sum") == [1, 2, 3, 4, 5]
+    losses = client.traced("own", "loss")
+    assert losses[4] < losses[3] < losses[2]
+
+
+def test_a_score_from_untrained_local_layers_prunes_nothing(launcher, tmp_path):
+    eager = {"method": "fedahp-s", "patience": 1, "r_stab": 1.0}
+    for local_keys, prunes in ([], True), (["6.*"], False):
+        section, app = eager | {"local_keys": local_keys}, OWN_PARTS | {"prune_after": None}
+        server, *clients = Silos(launcher, tmp_path).start_all(section, app, comm_round=3)
+        assert [program.status for program in (server, *clients)] == [0] * 3
+        assert (server.traced("report", "parameters")[-1] < WHOLE) == prunes

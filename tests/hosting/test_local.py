@@ -91,6 +91,14 @@ def test_each_site_exports_a_model_that_works_there(tmp_path):
         federation.site_model(3)
 
 
+def test_evaluate_gets_the_mean_of_the_cohorts_local_layers():
+    federation, seen = fedbn(), []
+    federation.round([1, 3], train_at_site, lambda model: seen.append(model[0].running_mean))
+    sites = [federation.site_model(client)[0].running_mean for client in (1, 3)]
+    torch.testing.assert_close(seen[0], sum(sites) / 2)
+    assert seen[0].min() > 30
+
+
 def test_lazy_layers_may_be_shared_or_local():
     model = nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.ReLU(), nn.Linear(16, 3))
     federation = support.federation(model, local_keys=["1.*"])
