@@ -12,7 +12,7 @@ from fedahp_plugins.policies.allocation import least_widths, widths_that_save
 from fedahp_plugins.structure.flops import count_flops
 from fedahp_plugins.values import State
 
-#: The cuts are spread over this share of the rounds, and are at most so many.
+#: So many cuts are spread over this share of the rounds. In a short run they take up to half.
 _RAMP, _CUTS = 1 / 8, 4
 
 
@@ -59,7 +59,7 @@ class TargetPruning:
 
 
 def cutting_rounds(num_rounds: int | None) -> list[int]:
-    last = math.ceil(_RAMP * num_rounds) if num_rounds else _CUTS
+    last = max(math.ceil(_RAMP * num_rounds), min(num_rounds // 2, _CUTS)) if num_rounds else _CUTS
     return sorted({math.ceil(last * cut / _CUTS) for cut in range(1, _CUTS + 1)})
 
 

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fedahp_plugins.codec.layout import Layout, Selection, Tensors
+from fedahp_plugins.codec.layout import Layout, Selection, Slot, Tensors
+from fedahp_plugins.structure.activity import activity
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.inputs import brief
 from fedahp_plugins.structure.layers import is_norm
@@ -139,14 +140,31 @@ class Channels:
             if not (member.produces or (whole_group and scales_or_reads)):
                 continue
             rows = weights[member.key].movedim(member.dim, 0)
-            energy = np.zeros(slot.full_shape[member.dim])
-            present = slot.kept.get(member.dim, slice(None))
-            energy[present] = (
-                rows.reshape(len(rows), -1).abs().float().square().sum(1).cpu().numpy()
-            )
+            squares = rows.reshape(len(rows), -1).abs().float().square().sum(1)
+            energy = _at_original_places(squares, slot, member.dim)
             share = np.bincount(member.channels, energy[member.positions], group.width)
             score += share / (share.sum() or 1) if whole_group else share
         return np.sqrt(score)
+
+    def activity(self, layout: Layout) -> dict[str, NDArray[np.float64]]:
+        """For the feed-forward blocks in `fields`: how strongly each original channel fires.
+
+        In a pretrained transformer, the norms alone choose no better than chance.
+        """
+        readers = {
+            name: member
+            for name in self.fields
+            for member in self.groups[name].members
+            if not (self.groups[name].heads or member.produces)
+            and len(layout[member.key].shape) == 2
+        }
+        keys = [member.key for member in readers.values()]
+        found, strengths = activity(self._model, self._inputs, keys) if keys else {}, {}
+        for name, member in readers.items():
+            if member.key in found:
+                squares = _at_original_places(found[member.key], layout[member.key], member.dim)
+                strengths[name] = np.sqrt(np.bincount(member.channels, squares[member.positions]))
+        return strengths
 
     def workable(self, current: Kept, wanted: Kept) -> tuple[Kept, dict[str, str]]:
         """`current` with as much of `wanted` as passes the probe, and why the rest did not."""
@@ -220,6 +238,12 @@ class Channels:
                 mask = dims.setdefault(member.dim, np.ones(size, dtype=bool))
                 mask[member.positions[~np.isin(member.channels, kept)]] = False
         return selection
+
+
+def _at_original_places(values: torch.Tensor, slot: Slot, dim: int) -> NDArray[np.float64]:
+    whole = np.zeros(slot.full_shape[dim])
+    whole[slot.kept.get(dim, slice(None))] = values.cpu().numpy()
+    return whole
 
 
 def _trial(group: Group) -> tuple[Group, list[int]]:

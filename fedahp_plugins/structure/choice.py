@@ -40,6 +40,7 @@ def rank_channels(
 ) -> dict[str, Importance]:
     """How much each of the `kept` channels matters to its group."""
     learned = {key: change for key, change in learned.items() if change.dim() > 1}
+    activity = channels.activity(layout) if config.importance == "group" else {}
 
     def importance(name: str) -> Importance:
         rate = partial(channels.importance, channels.groups[name], layout)
@@ -49,7 +50,7 @@ def rank_channels(
         both: Importance = np.hypot(
             rate(weights, whole_group=True), rate(learned, whole_group=True)
         )
-        return both
+        return both * activity[name] if name in activity else both
 
     return {name: importance(name)[alive] for name, alive in kept.items()}
 

@@ -29,10 +29,10 @@ def said(reports, kind):
 
 @pytest.mark.parametrize("size", ["flops", "parameters"])
 @pytest.mark.parametrize("method", ["fedahp", "fedavg", "fedahp-paper"])
-def test_the_target_is_met_in_the_first_eighth_with_no_score(size, method):
+def test_the_target_is_met_early_with_no_score(size, method):
     run, whole, reports = play(16, method=method, num_rounds=16, **{f"target_{size}": 0.3})
     shares = [getattr(report, size) / getattr(whole, size) for report in reports]
-    assert shares[0] > 0.3 >= shares[1] == shares[-1] > 0.28
+    assert shares[2] > 0.3 >= shares[3] == shares[-1] > 0.28
     assert support.accuracy(run.finish()) > 0.75
     assert "cannot tell what that cost" in said(reports, "target")[0].message
 
@@ -69,7 +69,7 @@ def test_the_guard_leaves_it_and_the_report_says_what_it_cost():
 def test_a_resumed_run_ends_at_the_same_size(tmp_path):
     options = {"target_flops": 0.3, "num_rounds": 16, "checkpoint": tmp_path / "run"}
     _, whole, _ = play(1, **options)
-    assert 0.28 < play(2, **options)[2][-1].flops / whole.flops <= 0.3
+    assert 0.28 < play(3, **options)[2][-1].flops / whole.flops <= 0.3
 
 
 @pytest.mark.parametrize(
@@ -109,3 +109,11 @@ def test_a_hugging_face_model_is_as_small_after_from_pretrained(tmp_path):
     loaded = type(model).from_pretrained(tmp_path)
     assert loaded.config.intermediate_size < 90
     assert loaded.num_parameters() == small.num_parameters()
+
+
+def test_a_transformer_keeps_the_units_that_fire():
+    model, inputs = zoo.bert()
+    with torch.no_grad():
+        model.bert.encoder.layer[0].intermediate.dense.bias[:100] = -10
+    run = ahp.Server(model, inputs, ahp.Config(target_flops=0.7, num_rounds=1)).run
+    assert min(run.kept["bert.encoder.layer.0.intermediate.dense"]) >= 100

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from safetensors import safe_open
@@ -83,6 +84,17 @@ def test_the_program_takes_other_sizes(build, tmp_path):
     expected = outputs_of(server.model.eval(), other)
     torch.testing.assert_close(outputs_of(program.module(), other), expected)
     assert not any(x.any() for x in program.example_inputs[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_program_becomes_onnx_with_its_sizes_still_free(tmp_path):
+    model, example, (other,) = images()
+    ahp.export_model(model, example, tmp_path)
+    program = torch.export.load(tmp_path / "model.pt2")
+    torch.onnx.export(program, f=tmp_path / "model.onnx", dynamo=True)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (output,) = session.run(None, {session.get_inputs()[0].name: other.numpy()})
+    torch.testing.assert_close(torch.from_numpy(output), model(other))
 
 
 @pytest.mark.parametrize("as_list", [False, True])
