@@ -56,8 +56,8 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         self._served: dict[int, int] = {}
         self._ids: dict[int, ahp.ClientId] = {}
         self._tokens: dict[int, str] = {}
-        #: Those that the server has yet to be given.
         self._greetings: dict[int, bytes] = {}
+        self._to_greet: set[int] = set()
         self._awaited: dict[int, _Awaited] = {}
         self._final: dict[int, bytes] = {}
         #: FedML's number for the round in progress; after the last, the number of rounds.
@@ -105,6 +105,7 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
         if restarted:
             self._tokens[rank] = token
             self._greetings[rank] = base64.b64decode(message.get(envelopes.GREETING))
+            self._to_greet.add(rank)
         if not self.is_initialized:
             super().process_online_status(status, message)
         elif restarted:
@@ -129,7 +130,8 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
 
     def _take(self, rank: int, reply: Reply) -> None:
         seconds = self._inbox.arrival - self._awaited.pop(rank).since
-        deliver(self._server, self._ids[rank], reply, seconds)
+        if not deliver(self._server, self._ids[rank], reply, seconds):
+            self._to_greet.add(rank)  # the server doubts a start that brings no answer
         if not self._awaited:
             self.coordinator.end_round()
             self._go_on()
@@ -164,8 +166,9 @@ class ServerManager(FedMLServerManager):  # type: ignore[misc]
             self._send_download(rank)
 
     def _download(self, rank: int) -> bytes:
-        if rank in self._greetings:
-            self._server.greet(self._ids[rank], self._greetings.pop(rank))
+        if rank in self._to_greet:
+            self._to_greet.remove(rank)
+            self._server.greet(self._ids[rank], self._greetings[rank])
         send = self._server.send if self._index < self.round_num else self._server.send_evaluation
         return send(self._ids[rank])
 

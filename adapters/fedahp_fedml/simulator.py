@@ -18,7 +18,6 @@ from fedahp_fedml.job import Job
 from fedahp_fedml.rule import rules_of, switches_on_a_rule
 from fedahp_fedml.weights import Weights
 from fedahp_plugins.hosting.clients import Clients
-from fedahp_plugins.hosting.replies import deliver
 
 _WANDB_NAMES = {"accuracy": "Acc", "loss": "Loss", "precision": "Pre", "recall": "Rec"}
 
@@ -74,9 +73,8 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         self._weights.load_shared(shared, turn.client.layout)
         batches, size = data.local_train[client_id], data.sizes[client_id]
         reply = silo.train(job, self._weights, turn, batches, size, tell_loss=True)
-        if deliver(self._server, client_id, reply, turn.elapsed):
-            self._clients.local.keep(client_id, self._weights.read_local(turn.client.layout))
-        self._clients.end_turn(client_id)
+        seconds, local = turn.elapsed, self._weights.read_local(turn.client.layout)
+        self._clients.end_turn(self._server, client_id, reply, local, seconds)
 
     def _become(self, client_id: int) -> None:
         """One trainer and one model stand for every client in turn."""

@@ -13,7 +13,6 @@ import fedahp_plugins as ahp
 from fedahp_loop.sites import ArraySites, ModuleSites, Train, Trained
 from fedahp_plugins import ClientId
 from fedahp_plugins.hosting.clients import Clients
-from fedahp_plugins.hosting.replies import deliver
 from fedahp_plugins.hosting.turn import Turn
 from fedahp_plugins.structure.late import settled
 
@@ -85,7 +84,6 @@ class Federation:
                 results = self._revised(list(results))
             for result in results:
                 self._upload(result)
-                self._clients.end_turn(result.client_id)
                 del result  # else this model would stay while the next one trains
             return server.end_round(partial(self._evaluate, evaluate) if evaluate else None)
         except BaseException:
@@ -126,5 +124,5 @@ class Federation:
 
     def _upload(self, result: _Result) -> None:
         reply = result.turn.reply(result.trained.state, **result.trained.facts)
-        if deliver(self.server, result.client_id, reply, result.turn.seconds):
-            self._clients.local.keep(result.client_id, result.trained.local)
+        local, seconds = result.trained.local, result.turn.seconds
+        self._clients.end_turn(self.server, result.client_id, reply, local, seconds)

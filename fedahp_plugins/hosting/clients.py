@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from fedahp_plugins.client.client import Client
 from fedahp_plugins.errors import MessageError
-from fedahp_plugins.hosting.local import LocalEntries
+from fedahp_plugins.hosting.local import Entries, LocalEntries
+from fedahp_plugins.hosting.replies import deliver
 from fedahp_plugins.hosting.shelf import Shelf
-from fedahp_plugins.hosting.turn import Turn, revive
+from fedahp_plugins.hosting.turn import Reply, Turn, revive
 from fedahp_plugins.values import ClientId
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Clients:
         if str(client_id) not in self._greeted:
             self._greeting = self._greeting or Client(start=self._start).greeting()
             server.greet(client_id, self._greeting)
-            self._greeted.add(str(client_id))
+        self._greeted.discard(str(client_id))  # the server doubts a start that brings no answer
         return server.send(client_id)
 
     def begin_turn(self, server: Server, client_id: ClientId) -> tuple[Turn, Any]:
@@ -53,15 +54,22 @@ class Clients:
             server.forget(client_id)
             return turn, client.receive(server.send(client_id))
 
-    def end_turn(self, client_id: ClientId) -> None:
-        """Shelve the clients that have been idle longest, until the rest fit."""
-        self._live[str(client_id)] = self._busy.pop(str(client_id))
-        while self._too_many():
-            key, (client, _) = next(iter(self._live.items()))
-            self.shelf.put(key, client.to_bytes())
-            if client.has_state:
-                self._shelved_with_state.add(key)
-            del self._live[key]
+    def end_turn(
+        self,
+        server: Server,
+        client_id: ClientId,
+        reply: Reply,
+        local: Entries,
+        seconds: float | None,
+    ) -> None:
+        """Deliver the reply. Local entries count only with it, as they may have diverged too."""
+        key = str(client_id)
+        if deliver(server, client_id, reply, seconds):
+            self.local.keep(client_id, local)
+            self._greeted.add(key)
+        if key in self._busy:  # else its turn was in another process
+            self._live[key] = self._busy.pop(key)
+        self._make_room()
 
     def dump(self) -> dict[str, Any]:
         """A client that has only the model is left out: its next download replaces that."""
@@ -91,6 +99,15 @@ class Clients:
         self.shelf.discard(key)
         self._shelved_with_state.discard(key)
         return client
+
+    def _make_room(self) -> None:
+        """Shelve the clients that have been idle longest, until the rest fit."""
+        while self._too_many():
+            key, (client, _) = next(iter(self._live.items()))
+            self.shelf.put(key, client.to_bytes())
+            if client.has_state:
+                self._shelved_with_state.add(key)
+            del self._live[key]
 
     def _too_many(self) -> bool:
         """One round's clients share their model, but a plugin's state may be one for each."""

@@ -6,13 +6,19 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from fedahp_plugins.codec.layout import is_dense
 from fedahp_plugins.errors import UsageError
+
+_IN_VAIN = (
+    "The optimizer holds other weights than those that train was given, so it trains nothing that "
+    "is shared. Make the optimizer inside train, from that argument."
+)
 
 
 def retarget(optimizer: Optimizer, old: Mapping[str, Tensor], new: Mapping[str, Tensor]) -> None:
@@ -49,36 +55,50 @@ class KeptOptimizers:
             if last.client in (client, self._last_client) and last.model() is None:
                 retarget(optimizer, last.weights, use.weights)
                 self._uses[optimizer] = _LastUse(last.client, use.model, use.weights)
-        with watching_optimizers(use.weights.values()) as used:
+        before = _fingerprint(model)
+        with watching_optimizers(use.weights.values()) as steps:
             yield
-        for optimizer in used:
+        if steps.beside and not steps.on_ours and _fingerprint(model) == before:
+            raise UsageError(_IN_VAIN)
+        for optimizer in steps.on_ours:
             self._uses[optimizer], self._last_client = use, client
         model.zero_grad()
 
 
+@dataclass
+class Steps:
+    on_ours: set[Optimizer] = field(default_factory=set)
+    #: Whether any other optimizer stepped.
+    beside: bool = False
+
+
 @contextmanager
-def watching_optimizers(weights: Iterable[Tensor]) -> Iterator[set[Optimizer]]:
-    """Collects the optimizers that train `weights`. One that steps in vain beside them raises."""
+def watching_optimizers(weights: Iterable[Tensor]) -> Iterator[Steps]:
+    """Notes which optimizers train `weights`. One that misses their gradients raises."""
     unclaimed = {id(weight): weight for weight in weights}
     ours, thread = set(unclaimed), threading.get_ident()
-    used: set[Optimizer] = set()
+    steps = Steps()
 
     def check(optimizer: Optimizer, *_: object) -> None:
-        if optimizer in used or threading.get_ident() != thread:
+        if optimizer in steps.on_ours or threading.get_ident() != thread:
             return
         held = [weight for group in optimizer.param_groups for weight in group["params"]]
         if not ours.isdisjoint(map(id, held)):
-            used.add(optimizer)
+            steps.on_ours.add(optimizer)
             for weight in held:
                 unclaimed.pop(id(weight), None)
         elif not _have_gradients(held) and _have_gradients(unclaimed.values()):
-            raise UsageError(
-                "This optimizer holds other weights than those that train was given, so it would "
-                "train nothing. Make the optimizer inside train, from that argument."
-            )
+            raise UsageError(_IN_VAIN)
+        else:
+            steps.beside = True
 
     with register_optimizer_step_post_hook(check):
-        yield used
+        yield steps
+
+
+def _fingerprint(model: nn.Module) -> list[float]:
+    weights = [w.detach() for w in model.parameters() if w.requires_grad and is_dense(w)]
+    return [float(value) for w in weights for value in (w.sum().abs(), w.norm())]
 
 
 def _have_gradients(weights: Iterable[Tensor]) -> bool:

@@ -16,7 +16,6 @@ from fedahp_plugins.codec.packing import pack, unpack
 from fedahp_plugins.files import replacing
 from fedahp_plugins.hosting.clients import Clients
 from fedahp_plugins.hosting.local import with_local
-from fedahp_plugins.hosting.replies import deliver
 from fedahp_plugins.hosting.settings import require_one_exchange
 from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.fleet import Fleet
@@ -124,12 +123,11 @@ class _Simulation:
         return Job(client, number, shard, download, *kept, slowdown)
 
     def _deliver(self, job: Job, outcome: Outcome) -> None:
-        client, local = job.client_id, self._clients.local
+        client, local = job.client_id, self._clients.local.parse(unpack(outcome.local))
         self._clients.shelf.put(str(client), outcome.saved)
         sizes = len(job.download), len(outcome.reply)
         link = self._fleet.link_seconds(client, job.round, *sizes) if self._fleet else 0
-        if deliver(self.server, client, outcome.reply, outcome.seconds + link):
-            local.keep(client, local.parse(unpack(outcome.local)))
+        self._clients.end_turn(self.server, client, outcome.reply, local, outcome.seconds + link)
 
     def _at_sites(self, evaluate: Callable[[nn.Module], Metrics], model: nn.Module) -> Metrics:
         """With local layers, the mean over the last cohort's models: nobody trains the server's."""

@@ -80,11 +80,20 @@ def test_weights_that_clients_hold_do_not_travel():
     assert first_download(model) < weights / 5
 
 
-def test_a_run_in_which_every_client_diverges_stops_with_their_reason():
-    def diverge(_, model):
-        nn.init.constant_(model[0].weight, torch.nan)
-        return 1, None
+def diverge(_, model):
+    nn.init.constant_(next(model.parameters()), torch.nan)
+    return 1, None
 
+
+def test_frozen_weights_do_not_travel_after_a_turn_without_an_upload():
+    model = support.Residual()
+    model.branch.requires_grad_(False)
+    federation = support.federation(model)
+    first = federation.round([0], diverge)
+    assert federation.round([0], support.train).bytes_down < 1.1 * first.bytes_down
+
+
+def test_a_run_in_which_every_client_diverges_stops_with_their_reason():
     federation = support.federation()
     with pytest.raises(ahp.FedAHPError, match="NaN"):
         for _ in range(5):

@@ -74,6 +74,18 @@ def test_one_that_cannot_follow_raises():
         support.federation(original).round([0], lambda c, model: descend(c, model, optimizer))
 
 
+def test_training_a_kept_model_in_place_of_the_given_one_raises():
+    kept = {}
+
+    def train(client, model):
+        return descend(client, *kept.setdefault(client, (model, momentum(model))))
+
+    federation = support.federation()
+    federation.round([0], train)
+    with pytest.raises(ahp.UsageError, match="optimizer inside train"):
+        federation.round([0], train)
+
+
 def test_one_on_an_earlier_rounds_tensors_raises():
     kept = []
 
