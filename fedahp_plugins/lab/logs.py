@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedahp_plugins import Config, ConfigError, Event
 from fedahp_plugins.methods import METHODS
+from fedahp_plugins.metrics import best_known
 from fedahp_plugins.policies.run_log import LOG_FORMAT
 
 logger = logging.getLogger("fedahp")
@@ -79,7 +80,7 @@ class LoggedRun:
     @property
     def metric(self) -> str | None:
         names = self._metric_names()
-        wanted = "test_accuracy", self.settings.get("metric"), "accuracy", "loss", *names
+        wanted = "test_accuracy", self.settings.get("metric"), best_known(names), *names
         return next((name for name in wanted if name in names), None)
 
     def traits(self) -> dict[str, Any]:

@@ -140,6 +140,11 @@ def test_no_line_is_passed_over_in_silence(caplog):
             means()
 
 
+def test_the_score_is_the_metric_that_steers_the_run():
+    support.federation(log=LOG).round([0], support.train, lambda _: {"a": 9, "eval_acc": 0.5})
+    assert means() == {"fedahp": 0.5}
+
+
 def test_a_diverged_round_does_not_drop_out_of_the_score():
     log(LOG, rounds=11)
     rewrite(LOG, lambda r: r | {"metrics": {"accuracy": None}} if r["round"] == 11 else r)
