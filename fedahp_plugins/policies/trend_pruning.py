@@ -16,11 +16,10 @@ from fedahp_plugins.policies.allocation import least_widths, widths_that_save
 from fedahp_plugins.policies.costs import costs_of
 from fedahp_plugins.policies.paper_pruning import has_new_score
 from fedahp_plugins.policies.trend import Trend, tolerance
-from fedahp_plugins.scoring import as_metrics, score_of
 from fedahp_plugins.values import State
 
 #: Each step leaves this share of the work.
-_STEP = 0.75
+_STEP = 0.8
 _MIN_GAIN = 0.02
 
 
@@ -81,7 +80,7 @@ def _cut_what_is_not_missed(run: Run, state: State) -> bool:
     best, spent, now = None, 0.0, None
     for widths in steps(run):
         now = run.score() if now is None else now
-        score = score_of(as_metrics(run.evaluate(run.narrowed(widths).eval())), run.config)
+        score = run.score(widths=widths)
         if now is None or score is None:
             break
         if state.get("spent", 0) + max(spent, abs(score - now)) > tolerance(now):

@@ -203,11 +203,16 @@ class Run:
         self.say("restore", f"went back to the model before the prune: {reason}", kept=self.kept)
 
     def score(
-        self, before: Mapping[str, Any] | None = None, regrown: bool = False, unheard: bool = False
+        self,
+        before: Mapping[str, Any] | None = None,
+        regrown: bool = False,
+        unheard: bool = False,
+        widths: Mapping[str, int] | None = None,
     ) -> float | None:
         """Score a model now, as in `scores`; None if the server has no `evaluate`.
 
-        It is the current model, or the one that `roll_back(before)` or `regrow(before)` would give.
+        It is the current model, or what `roll_back(before)`, `regrow(before)` or `narrow(widths)`
+        would make of it.
         """
         if self.evaluate is None:
             return None
@@ -216,6 +221,8 @@ class Run:
             if before is not None:
                 old = self._shared.parse(before)
                 self._shared.regrow(old, unheard) if regrown else self._shared.adopt(old)
+            if widths is not None:
+                self._shared.reshape(self._choose(widths)[0])
             return score_of(as_metrics(self.evaluate(self._shared.view.copy())), self.config)
         finally:
             if self._shared.version is not current:

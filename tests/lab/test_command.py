@@ -114,7 +114,7 @@ def test_a_users_model_is_checked_and_trained(tmp_path, capsys):
     assert main(["check", "own_net:net", "--input", "1,16,16"]) == 0
     said = capsys.readouterr().out
     assert "now: 10,690 parameters, 10,640 FLOPs" in said
-    assert "after prune 1: 7,753 parameters, 7,714 FLOPs" in said
+    assert "after prune 1: 8,287 parameters, 8,246 FLOPs" in said
     assert "at rho_total=0.85: 1,612 parameters, 1,596 FLOPs" in said
     assert "3 is left whole: it is an output" in said
     assert "target_flops=0.05 and target_parameters=0.051" in said

@@ -169,7 +169,8 @@ def test_branches_are_pruned_before_the_trunk_that_they_add_to():
     run = support.federation(support.Residual(), patience=2, guard_rounds=2, rho_total=0.3)
     widths = []
     for score in RISE + [0.9] * 22:
-        run.round([0], support.train, lambda m, s=score: s * (size(m) == size(run.model)))
+        trained = size(run.model)
+        run.round([0], support.train, lambda m, s=score, n=trained: s * (size(m) == n))
         widths.append((run.model.stem.out_features, run.model.branch[0].out_features))
     assert widths[-1] == (90, 90)
     assert all(trunk == 128 or branch == 90 for trunk, branch in widths)
