@@ -27,6 +27,8 @@ _LEGACY_STATUS = ("fitres.status", "evaluateres.status")
 _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")
 #: A node of no weight still answers, so that the server knows what it holds.
 _NO_WEIGHT = 1e-20
+#: In the state of a node whose mods need the arrays in the shapes that its handler trains.
+_COMPACT = "fedahp-compact"
 #: Whether this process has trained before.
 _warm = Event()
 
@@ -51,11 +53,24 @@ def answer(
         return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
     naming = Naming.from_notes(notes, client.layout)
     received = naming.record(client.layout.pad(state))
-    message.content = RecordDict({**message.content, key: received.copy()})
     del state
 
+    def call(compact: bool) -> Message:
+        arrays = naming.record(client.layout.crop(naming.state(received))) if compact else received
+        message.content = RecordDict({**records, key: arrays.copy()})
+        return handler(message, context)
+
+    records, compact = dict(message.content), bool(notes.get("train") and _COMPACT in context.state)
     with ahp.unpadding(client.layout) as loader, turn.training(), Witness(client) as witness:
-        reply = handler(message, context)
+        try:
+            reply = call(compact)
+        except ValueError:
+            # A mod such as LocalDpMod subtracts the padded arrays from our loader's compact ones.
+            is_cut = any(slot.shape != slot.full_shape for slot in client.layout.values())
+            if compact or not (loader.used and is_cut and notes.get("train")):
+                raise
+            reply = call(compact=True)
+            context.state[_COMPACT] = ConfigRecord()
     if _failed(reply):
         return reply
 

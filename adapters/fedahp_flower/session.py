@@ -135,7 +135,8 @@ class Session:
         if self._is_past(server_round):
             return None, None
         replies = self.exchange.gather(replies, failures)
-        if any(map(Message.has_content, replies)) and not any(map(upload_of, replies)):
+        all_plain = any(map(Message.has_content, replies)) and not any(map(upload_of, replies))
+        if all_plain and (self._rule.kind == "other" or not self.server.totals.uploads):
             self._step_aside("the nodes reply with other arrays than the trained model")
             return own(replies)
         replies, outcomes = self.exchange.take_uploads(replies), []

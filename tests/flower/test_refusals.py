@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.client import mod as legacy_mods
 from flwr.clientapp import mod as mods
@@ -15,7 +16,7 @@ from flwr.serverapp import strategy as current
 
 import fedahp_plugins as ahp
 from fedahp_flower import FedAHPStrategy, fedahp_mod
-from tests.flower.local import INPUTS, LegacyApp, MessageApp, batch_norm_mlp, mlp
+from tests.flower.local import INPUTS, LegacyApp, MessageApp, Prune, batch_norm_mlp, mlp
 
 LOCAL_DP = mods.LocalDpMod(1.0, 1.0, 1.0, 0.1)
 
@@ -152,6 +153,17 @@ def test_nothing_goes_around_the_noise_of_local_privacy(api, method):
         else:  # the noised update's own norm stands in for the gradients'
             assert 0 < true_norm < 10
             assert sent_norm > 200
+
+
+@pytest.mark.parametrize("load", [torch.nn.Module.load_state_dict, ahp.load_state_dict])
+def test_local_privacy_goes_on_after_a_prune(api, load):
+    kind = mods.LocalDpMod if api is MessageApp else legacy_mods.LocalDpMod
+    rounds = []
+    app = api(load=load, spy=lambda _, number, *__: rounds.append(number))
+    grid = app.grid(mods=[fedahp_mod, kind(5.0, 1e-3, 1.0, 0.1)])
+    outcome = app.run(grid, {"fedahp-guard": False}, plugins=[Prune(1)])
+    assert outcome.strategy.server.totals.uploads == 9
+    assert rounds.count(3) == 3
 
 
 def test_harmless_mods_work_on_either_side():

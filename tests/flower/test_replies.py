@@ -16,6 +16,7 @@ from tests.flower.local import (
     editing,
     loaded,
     mlp,
+    round_of,
     score,
     set_weight,
 )
@@ -98,6 +99,19 @@ def test_one_node_with_another_model_is_left_out(api, flower_log):
     outcome = app.run(app.grid(mods=[fedahp_mod, editing(narrow)]), {})
     assert "keys and shapes" in flower_log()
     assert score(outcome.strategy.server.model)["loss"] < score(mlp())["loss"]
+
+
+def test_one_bad_round_does_not_switch_us_off(flower_log):
+    def narrow(message, context, call_next):
+        reply = call_next(message, context)
+        if round_of(message) == 2:
+            change_arrays(reply.content, lambda state: {k: v[:2] for k, v in state.items()})
+        return reply
+
+    app = MessageApp()
+    outcome = app.run(app.grid(mods=[fedahp_mod, narrow]), {}, fraction_evaluate=0)
+    assert outcome.strategy.server.totals.uploads == 6
+    assert "without us" not in flower_log()
 
 
 def echo_the_model(message, context, call_next):

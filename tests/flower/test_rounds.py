@@ -89,6 +89,17 @@ def test_the_plain_loop_ends_with_the_same_weights(api):
     torch.testing.assert_close(ours.state_dict(), federation.finish().state_dict(), rtol=0, atol=0)
 
 
+def test_cuts_are_tried_on_the_apps_evaluation_as_in_the_plain_loop(api):
+    options = {"patience": 1, "guard_rounds": 2, "r_stab": 1e-9}
+    federation = Federation(mlp(), INPUTS, ahp.Config(num_rounds=9, **options))
+    for _ in range(9):
+        federation.round(range(3), lambda client, model: fit(model, client), score)
+    app, run_config = api(mlp, ahp.load_state_dict), {f"fedahp-{k}": v for k, v in options.items()}
+    ours = app.run(app.grid(), run_config, 9, fraction_evaluate=0).strategy.model
+    assert len(app.evaluated) > 10
+    torch.testing.assert_close(ours.state_dict(), federation.finish().state_dict(), rtol=0, atol=0)
+
+
 def test_off_is_the_app_as_it_was(api):
     app = api()
     plain, ours = app.grid(2, mods=[]), app.grid(2)

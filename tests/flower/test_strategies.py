@@ -1,5 +1,8 @@
 """Flower's strategies keep their mathematics, their subclasses and their state."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from flwr.app import ArrayRecord
@@ -132,6 +135,21 @@ def test_a_resumed_job_ends_as_an_unbroken_one(api, name, tmp_path):
     assert trained == sorted([1, 2, 3, 4, 5, 6] * 3)
     assert list(resumed.states) == [4, 5, 6]
     torch.testing.assert_close(resumed.states[6], unbroken.states[6], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["FedAvgM", "FedAdam"])
+def test_a_checkpoint_of_format_2_resumes_with_its_moments(api, name, tmp_path):
+    """The samples are of this job after round 2, saved by the last release with that format."""
+
+    def small():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(20, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+
+    path = shutil.copy(Path(__file__).with_name("samples") / f"v2-{name}", tmp_path)
+    resumed = run(api(small), name, EXACT | {"fedahp-checkpoint": path}, 4).states
+    stock = run(api(small), name, None, 4).states
+    assert list(resumed) == [3, 4]
+    torch.testing.assert_close(resumed[4], stock[4], check_dtype=False, rtol=0, atol=2e-5)
 
 
 def test_a_finished_job_gives_its_result_again(tmp_path):
