@@ -250,11 +250,7 @@ class Session:
     def _score(self, model: Any) -> Mapping[str, Any] | None:
         """Of the round's model, or of one that pruning has put in its place for the moment."""
         state = model.state_dict() if self.has_model else model
-        if any(state[name].shape != slot.shape for name, slot in self._run.layout.items()):
-            return None  # a plugin's own cut: we cannot tell where its channels belong
-        if self._shown and self._shown[0] == self._run.version:
-            return self._evaluation.of(self._round, self._shown[1])
-        return self._evaluation.of(self._round, self._record(self.server.padded_state_dict()))
+        return self._evaluation.of(self._round, self._padded(state))
 
     def _padded(self, weights: Mapping[str, Tensor]) -> ArrayRecord:
         return self._record(self._run.layout.pad(self._run.layout.state_dict(weights)))
