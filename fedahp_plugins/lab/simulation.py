@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from torch import nn
 
@@ -54,6 +55,8 @@ def simulate(
     require_one_exchange(config)
     experiment, log = task.experiment, config.log or (out and out / "log.jsonl")
     run = _Simulation(task, config.replace(num_rounds=experiment.rounds, log=log))
+    flags: dict[str, Any] = experiment.model_dump() | {"prune_at": str(prune_at or "")}
+    run.server.run.say("experiment", "the workload and its flags", **flags)  # for `fedahp report`
     with nodes(task.trainer, config.plugins, cores or available_cores()) as run_jobs:
         for number in range(1, experiment.rounds + 1):
             on_round(run.round(number, run_jobs))
