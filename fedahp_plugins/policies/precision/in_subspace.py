@@ -11,67 +11,111 @@ import math
 import torch
 from torch import Tensor
 
-from fedahp_plugins.codec.subspace import Move, Subspace, width_for
-from fedahp_plugins.codec.tensors import Quantised
+from fedahp_plugins import Aggregation, Run
+from fedahp_plugins.codec.layout import real
+from fedahp_plugins.codec.lazy import peek
+from fedahp_plugins.codec.start import recipe_for
+from fedahp_plugins.codec.subspace import Move, Subspace, fits, width_for
+from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.values import State
 
 #: The share of a round's work that may go into undoing the noise.
-_BUDGET = 1.0
+_BUDGET = 1.4
 #: The noise that uploads add to the mean coordinates, and the step that those are then rounded to.
 UPLOAD_NOISE, _STEP = 0.3, 1.5
 _ROUNDING_NOISE = _STEP**2 / 12
-#: Bits for a coordinate: in a download, and at most in an upload. And for an entry on the grid.
-_BITS_DOWN, _BITS_UP, _BITS_ON_GRID = 1.6, 1.0, 0.25
+#: The bits for a coordinate in a download, and at most in an upload.
+_BITS_DOWN, _BITS_UP = 1.6, 1.0
 #: Training hardly undoes noise in the directions that its data leaves alone, so it piles up there.
-#: In all, it may reach this share of the energy of random weights, or of ones that may be trained.
+#: In all, it may reach this share of the energy of random weights, or of trained ones.
 _PILE_RANDOM, _PILE_TRAINED = 1.0, 0.01
 _SHORTEST_RUN = 20
 #: In a smaller tensor, chance hides what training undoes. Of a larger one, a part shows it.
-_MIN_SIZE, _PROBE_SIZE = 1 << 15, 1 << 20
+_MIN_SIZE, _PROBE_SIZE = 1 << 12, 1 << 20
+_MAX_GROWTH = 4
 
 
-def noise_borne(state: State, size: int, coarseness: float) -> float:
-    """As a multiple of the update's energy. What chance could hide is taken to be there."""
-    if state.get("variance"):
-        undone: float = (max(state["undone"], 0) + math.sqrt(state["variance"])) / state["probed"]
-    else:
-        undone = 1 / math.sqrt(_ROUNDING_NOISE / 2 * min(size, _PROBE_SIZE))
-    state["undone_share"] = undone
-    return _BUDGET * coarseness / undone
+class InSubspace:
+    """One tensor's round. It is in a subspace from when that is cheaper until it no longer is."""
 
+    def __init__(
+        self, run: Run, change: Change, state: State, coarseness: float, missed: float, bits: float
+    ) -> None:
+        """A client has `missed` so many rounds, and an entry on the grid would take `bits`."""
+        self._run, self._change, self._state = run, change, state
+        self._coarseness, self._missed, self._bits = coarseness, missed, bits
+        self._size = math.prod(change.slot.real_shape)
 
-def room_for_noise(weights: Tensor, energy: float, round_number: int, random: bool) -> float:
-    pile = (_PILE_RANDOM if random else _PILE_TRAINED) * float(
-        torch.linalg.vector_norm(weights)
-    ) ** 2
-    return pile / max(round_number, _SHORTEST_RUN) / energy
+    def move(self, aggregation: Aggregation) -> Move | None:
+        state, name = self._state, self._change.slot.name
+        projection = aggregation.projections.get(name) or self._enter(aggregation)
+        if projection is None:
+            return None
+        subspace, coordinates = projection
+        walk = self._run.quantised.walk.get(name)
+        step = _STEP * math.sqrt(energy(coordinates) / len(coordinates))
+        move = Move.rounded(subspace, coordinates, step, walk)
+        if not fits(walk, move):
+            return None
+        self._probe(move, coordinates)
+        state["noise"] = self._noise()
+        state["repair"] = state["noise"] * self._undone()
+        state["width"] = self._width(state["noise"], UPLOAD_NOISE)
+        return move
 
+    def _enter(self, aggregation: Aggregation) -> tuple[Subspace, Tensor] | None:
+        """These uploads were whole, and the server projects their mean."""
+        run, slot = self._run, self._change.slot
+        if self._size < _MIN_SIZE or "sparse" in self._state or slot.name in run.quantised.walk:
+            return None
+        noise = self._noise()
+        if self._width(noise, UPLOAD_NOISE) is None:
+            return None
+        update = real(aggregation.weights[slot.name] - peek(aggregation.previous, slot.name))
+        upload_noise = max(energy(update) / self._change.energy - 1, 0)
+        ratio = max((1 + noise) / (1 + upload_noise) / (1 + _ROUNDING_NOISE), 1)
+        subspace = Subspace.of(slot, self._rounded_width(ratio), run.config.seed, run.round)
+        return subspace, subspace.project(update)
 
-def width(size: int, noise: float, rounds_missed: float, upload_noise: float) -> int | None:
-    """The dimension at which a round adds this much noise; None if the grid takes fewer bits."""
-    ratio = (1 + noise) / (1 + upload_noise) / (1 + _ROUNDING_NOISE)
-    if size < _MIN_SIZE or (_BITS_DOWN * rounds_missed + _BITS_UP) / ratio > _BITS_ON_GRID:
-        return None
-    # In quarter octaves, so that the last bits of a sum cannot set two hosts on different paths.
-    return width_for(size, 2 ** (round(4 * math.log2(ratio)) / 4))
+    def _noise(self) -> float:
+        """For one round, as a multiple of the update's energy."""
+        state, start = self._state, self._run.quantised.base[self._change.slot.name]
+        if "pile" not in state:
+            state["pile"] = _PILE_RANDOM if recipe_for(start) else _PILE_TRAINED
+            state["pile"] *= energy(start.to(self._change.slot.sum_dtype))
+        room = state["pile"] / max(self._run.round, _SHORTEST_RUN) / self._change.energy
+        noise: float = min(
+ self._coarseness * _BUDGET / self._undone(), room * self._run.config.compression)
+        return min(noise, _MAX_GROWTH * max(state.get("noise", math.inf), 1))
 
+    def _undone(self) -> float:
+        """The share of the noise that training undoes. What chance could hide counts too."""
+        state = self._state
+        if not state.get("variance"):
+            return 1 / math.sqrt(_ROUNDING_NOISE / 2 * min(self._size, _PROBE_SIZE))
+        return float((max(state["undone"], 0) + math.sqrt(state["variance"])) / state["probed"])
 
-def in_subspace(
-    state: State, subspace: Subspace, coordinates: Tensor, walk: Quantised | None, energy: float
-) -> Move:
-    size = float(torch.linalg.vector_norm(coordinates)) / math.sqrt(len(coordinates))
-    move = Move.rounded(subspace, coordinates, _STEP * size, walk)
-    part = Subspace(subspace.seed, min(subspace.size, _PROBE_SIZE), subspace.width)
-    update, error = (
-        part.spread(c.float()) for c in (coordinates, coordinates - move.coordinates())
-    )
-    probe = (
-        state["probe"].float() if state.get("size") == subspace.size else torch.zeros_like(error)
-    )
-    # Each round counts relative to its own update, or the large early ones would drown the rest.
-    state["undone"] = state.get("undone", 0.0) + float(update @ probe) / energy
-    chance = float(update @ update) / energy * float(probe @ probe) / energy / len(probe)
-    state["variance"] = state.get("variance", 0.0) + chance
-    state["probed"] = state.get("probed", 0.0) + state.get("last", 0.0) / energy
-    state.update(probe=(probe + error).bfloat16(), last=float(error @ error), size=subspace.size)
-    return move
+    def _width(self, noise: float, upload_noise: float) -> int | None:
+        """The dimension at which a round adds this much noise; None if the grid is cheaper."""
+        ratio = (1 + noise) / (1 + upload_noise) / (1 + _ROUNDING_NOISE)
+        cheaper = ratio > 1 and (_BITS_DOWN * self._missed + _BITS_UP) / ratio < self._bits
+        return self._rounded_width(ratio) if cheaper else None
+
+    def _rounded_width(self, ratio: float) -> int:
+        """In quarter octaves, so that the last bits of a sum cannot set two hosts apart."""
+        return min(width_for(self._size, 2 ** (round(4 * math.log2(ratio)) / 4)), self._size)
+
+    def _probe(self, move: Move, coordinates: Tensor) -> None:
+        state, own = self._state, self._change.energy
+        part = Subspace(move.subspace.seed, min(self._size, _PROBE_SIZE), move.subspace.width)
+        update = part.spread(coordinates.float())
+        error = part.spread(coordinates.float() - move.coordinates())
+        probe = torch.zeros_like(error)
+        if state.get("size") == self._size:  # else it was pruned
+            probe = state["probe"].float()
+        # Each round counts relative to its own update, or the large early ones would drown the rest.
+        state["undone"] = state.get("undone", 0.0) + float(update @ probe) / own
+        chance = energy(update) / own * energy(probe) / own / len(probe)
+        state["variance"] = state.get("variance", 0.0) + chance
+        state["probed"] = state.get("probed", 0.0) + state.get("last", 0.0) / own
+        state.update(probe=(probe + error).bfloat16(), last=energy(error), size=self._size)

@@ -6,6 +6,8 @@ are rounded entry by entry, finely enough for the faint ones.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from torch import Tensor
 from fedahp_plugins.codec.tensors import Quantised, narrow, reach, round_step
 
 _MIN_LINES = 64
+_COARSEST = 1.5
 #: Sparse: fewer than this share of the lines moved at all, or the second share took all the energy.
 _FEW_MOVED, _FEW_STRONG = 1 / 3, 0.02
 
@@ -34,8 +37,9 @@ def faint_size(tensor: Tensor, dim: int) -> float:
     return float(np.quantile(energies[energies > 0], 0.25)) ** 0.5 if energies.any() else 0.0
 
 
-def round_at_random(tensor: Tensor, step: float, seed: int) -> Quantised:
-    """Without bias. Zeros stay zero."""
+def round_at_random(tensor: Tensor, dim: int, noise: float, seed: int) -> Quantised:
+    """Without bias, adding at most about `noise` times a faint line's energy. Zeros stay zero."""
+    step = min(math.sqrt(6 * noise), _COARSEST) * faint_size(tensor, dim)
     step = round_step(max(step, 2**-12 * reach(tensor), 1e-37))
     flat = tensor.detach().cpu().reshape(-1).numpy()
     places, integers = np.flatnonzero(flat), np.zeros(len(flat), np.int16)
