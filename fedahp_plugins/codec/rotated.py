@@ -145,7 +145,7 @@ def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotat
     # A short vector may have nothing large enough to survive the rounding.
     strongest = blocks(int(norms.argmax()) * len(rotation), len(rotation))
     peak = float((strongest @ rotation.T).abs().max() / norms.max())
-    step = min(_step_for(noise) / math.sqrt(len(rotation)), peak / 0.51 or math.inf)
+    step = min(step_for(noise) / math.sqrt(len(rotation)), peak / 0.51 or math.inf)
     integers = norms.new_empty(
         (len(norms), len(rotation)), dtype=torch.int8 if step > 0.01 else torch.int32
     )
@@ -202,7 +202,7 @@ def _scales(levels: Tensor, fine: bool) -> Tensor:
     return torch.exp2(-levels.float() / _LEVELS_PER_OCTAVE[fine])
 
 
-def _step_for(noise: float) -> float:
+def step_for(noise: float) -> float:
     """The step, in standard deviations, at which rounding a Gaussian adds this much noise."""
     steps, noises = _noise_table()
     return float(np.interp(noise, noises, steps)) if noise > noises[0] else math.sqrt(12 * noise)

@@ -18,10 +18,13 @@ from torch import Tensor
 
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
 from fedahp_plugins.codec.layout import Layout, Slot
+from fedahp_plugins.codec.rotated import step_for
 from fedahp_plugins.codec.tensors import CHUNK, Quantised, narrow, reach, read_step, write_step
 
 #: float32 holds every integer below this with a bit to spare.
 _MAX_INTEGER = 1 << 23
+#: A move's scale is a whole number of units, and at least this many: it is then right to 6%.
+_MIN_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,17 @@ class Move:
 
     @classmethod
     def rounded(
-        cls, subspace: Subspace, coordinates: Tensor, step: float, walk: Quantised | None
+        cls, subspace: Subspace, coordinates: Tensor, noise: float, walk: Quantised | None
     ) -> Move:
-        extent = reach(coordinates) + (walk.step * reach(walk.integers) if walk else 0)
-        unit = 2.0 ** math.floor(math.log2(max(step / 2, 4 * extent / _MAX_INTEGER, 1e-37)))
+        """With about `noise` times their energy added, and rescaled so that no bias is left."""
+        coordinates = coordinates.double()
+        energy, peak = float(coordinates @ coordinates), reach(coordinates)
+        step = min(step_for(noise) * math.sqrt(energy / len(coordinates)), peak / 0.51) or 1
+        integers = (coordinates / step).round_()
+        value = energy / (float(integers @ coordinates) or 1)
+        unit = 2.0 ** math.floor(math.log2(max(value / _MIN_MULTIPLE, 1e-37)))
         unit = min(unit, walk.step) if walk else unit
-        multiple = max(round(step / unit), 1)
-        integers = (coordinates / (unit * multiple)).round_().clamp_(-1e6, 1e6)
-        return cls(subspace, unit, multiple, narrow(integers))
+        return cls(subspace, unit, max(round(value / unit), 1), narrow(integers))
 
     def coordinates(self) -> Tensor:
         return self.integers.float() * (self.unit * self.multiple)

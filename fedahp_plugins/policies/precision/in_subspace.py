@@ -17,21 +17,23 @@ from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.start import recipe_for
 from fedahp_plugins.codec.subspace import Move, Subspace, fits, width_for
 from fedahp_plugins.policies.precision.measure import Change, energy
+from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: The share of a round's work that may go into undoing the noise.
 _BUDGET = 1.4
-#: The noise that uploads add to the mean coordinates, and the step that those are then rounded to.
-UPLOAD_NOISE, _STEP = 0.3, 1.5
-_ROUNDING_NOISE = _STEP**2 / 12
-#: The bits for a coordinate in a download, and at most in an upload.
-_BITS_DOWN, _BITS_UP = 1.6, 1.0
+#: The noise that uploads add to the mean coordinates, and the most that rounding those adds.
+UPLOAD_NOISE, _ROUNDING_NOISE = 0.3, 0.9
+#: Rounding takes at most this share of the noise: only sums of several entries round without bias.
+_ROUNDING_SHARE = 0.1
 #: Training hardly undoes noise in the directions that its data leaves alone, so it piles up there.
 #: In all, it may reach this share of the energy of random weights, or of trained ones.
 _PILE_RANDOM, _PILE_TRAINED = 1.0, 0.01
 _SHORTEST_RUN = 20
 #: In a smaller tensor, chance hides what training undoes. Of a larger one, a part shows it.
 _MIN_SIZE, _PROBE_SIZE = 1 << 12, 1 << 20
+#: Before anything is measured, training is taken to undo what chance could hide in a round.
+_UNDONE_AT_FIRST = 2
 _MAX_GROWTH = 4
 
 
@@ -53,8 +55,7 @@ class InSubspace:
             return None
         subspace, coordinates = projection
         walk = self._run.quantised.walk.get(name)
-        step = _STEP * math.sqrt(energy(coordinates) / len(coordinates))
-        move = Move.rounded(subspace, coordinates, step, walk)
+        move = Move.rounded(subspace, coordinates, _rounding(state["noise"]), walk)
         if not fits(walk, move):
             return None
         self._probe(move, coordinates)
@@ -71,9 +72,10 @@ class InSubspace:
         noise = self._noise()
         if self._width(noise, UPLOAD_NOISE) is None:
             return None
+        self._state["noise"] = noise
         update = real(aggregation.weights[slot.name] - peek(aggregation.previous, slot.name))
         upload_noise = max(energy(update) / self._change.energy - 1, 0)
-        ratio = max((1 + noise) / (1 + upload_noise) / (1 + _ROUNDING_NOISE), 1)
+        ratio = max((1 + noise) / (1 + upload_noise) / (1 + _rounding(noise)), 1)
         subspace = Subspace.of(slot, self._rounded_width(ratio), run.config.seed, run.round)
         return subspace, subspace.project(update)
 
@@ -85,20 +87,23 @@ class InSubspace:
             state["pile"] *= energy(start.to(self._change.slot.sum_dtype))
         room = state["pile"] / max(self._run.round, _SHORTEST_RUN) / self._change.energy
         noise: float = min(
- self._coarseness * _BUDGET / self._undone(), room * self._run.config.compression)
+            self._coarseness * _BUDGET / self._undone(), room * compression(self._run)
+        )
         return min(noise, _MAX_GROWTH * max(state.get("noise", math.inf), 1))
 
     def _undone(self) -> float:
         """The share of the noise that training undoes. What chance could hide counts too."""
         state = self._state
         if not state.get("variance"):
-            return 1 / math.sqrt(_ROUNDING_NOISE / 2 * min(self._size, _PROBE_SIZE))
+            return _UNDONE_AT_FIRST / math.sqrt(min(self._size, _PROBE_SIZE))
         return float((max(state["undone"], 0) + math.sqrt(state["variance"])) / state["probed"])
 
     def _width(self, noise: float, upload_noise: float) -> int | None:
         """The dimension at which a round adds this much noise; None if the grid is cheaper."""
-        ratio = (1 + noise) / (1 + upload_noise) / (1 + _ROUNDING_NOISE)
-        cheaper = ratio > 1 and (_BITS_DOWN * self._missed + _BITS_UP) / ratio < self._bits
+        ratio = (1 + noise) / (1 + upload_noise) / (1 + _rounding(noise))
+        cohort = self._change.cohort
+        up = _bits(upload_noise * cohort.signal / cohort.leverage)
+        cheaper = ratio > 1 and (_bits(_rounding(noise)) * self._missed + up) / ratio < self._bits
         return self._rounded_width(ratio) if cheaper else None
 
     def _rounded_width(self, ratio: float) -> int:
@@ -113,9 +118,18 @@ class InSubspace:
         probe = torch.zeros_like(error)
         if state.get("size") == self._size:  # else it was pruned
             probe = state["probe"].float()
-        # Each round counts relative to its own update, or the large early ones would drown the rest.
+        # Each round counts relative to its update, or the large early ones would drown the rest.
         state["undone"] = state.get("undone", 0.0) + float(update @ probe) / own
         chance = energy(update) / own * energy(probe) / own / len(probe)
         state["variance"] = state.get("variance", 0.0) + chance
         state["probed"] = state.get("probed", 0.0) + state.get("last", 0.0) / own
         state.update(probe=(probe + error).bfloat16(), last=energy(error), size=self._size)
+
+
+def _bits(noise: float) -> float:
+    """For an entry: a fifth above the rate-distortion bound."""
+    return 0.6 * math.log2(1 + 1 / noise)
+
+
+def _rounding(noise: float) -> float:
+    return float(f"{min(_ROUNDING_SHARE * noise, _ROUNDING_NOISE):.1g}") or 1e-3

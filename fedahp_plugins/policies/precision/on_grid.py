@@ -11,8 +11,9 @@ from fedahp_plugins.codec.grid import round_to_grid
 from fedahp_plugins.codec.layout import real
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.tensors import Quantised, sample, typical_size
-from fedahp_plugins.policies.precision.measure import Change
+from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.sparse import faint_size
+from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: The coarsest step, as a multiple of the RMS of all that the tensor has learned so far.
@@ -23,10 +24,12 @@ _SIZE_POWER = 0.3
 #: The share of an update that may ask for what the grid holds back, and how hard the step reacts.
 _BUDGET, _GAIN = 1.0, 0.25
 #: A sparse tensor's step, as a multiple of the RMS of its faint lines.
-_SPARSE = 2.0
+_SPARSE = 2.5
 #: The noise in the mean update, for each step that the grid is wider than that update.
 _UPLOAD_NOISE, _MAX_UPLOAD_NOISE = 0.3, 8
-_MEMORY = 0.6
+_MEMORY, _SHORT_RUN = 0.7, 15
+#: How many standard errors make sure of a measurement.
+_SURE = 3
 
 
 def on_grid(
@@ -35,32 +38,54 @@ def on_grid(
     name, model = change.slot.name, run.quantised
     old, new = peek(aggregation.previous, name), aggregation.weights[name]
     update = real(new - old).flatten()
-    asked = float(update @ real(old - peek(model.weights, name)).flatten().to(update))
-    state["repair"] = _MEMORY * state.get("repair", 0.0) + (1 - _MEMORY) * asked / change.energy
+    held_back = real(old - peek(model.weights, name)).flatten().to(update)
+    # Trailing by a round matters less, the more rounds there have been.
+    lag = float(update @ held_back) / max(run.round / _SHORT_RUN, 1)
+    undone = _undone(state, update, held_back) * energy(held_back)
+    repair = (max(lag, undone) if undone > 0 else lag) / change.energy
     update_size = _rms_where_moved(update, change.energy)
-    del update
-    factor: float = state.get("factor", 1.0)
-    # A tensor that has needed a finer grid is a sensitive one, and is allowed less still.
-    excess = min(max(state["repair"] / (_BUDGET * coarseness * math.sqrt(factor)), 0.5), 16)
+    del update, held_back
+    repair = _MEMORY * state.get("repair", 0.0) + (1 - _MEMORY) * repair
+    before: float = state.get("factor", 1.0)
+    excess = min(max(repair / (_BUDGET * coarseness), 0.5), 16)
     # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
-    factor = state["factor"] = float(f"{min(factor * excess**-_GAIN, 1):.2g}")
+    factor = float(f"{min(before * excess**-_GAIN, 1):.2g}")
+    state.update(factor=factor, repair=repair * factor / before)
     learned = real(new - model.under_grid(name))
     if "sparse" in state:
         coarsest = _SPARSE * faint_size(learned, state["sparse"])
     else:
-        small = min(learned.numel() / _LARGE_TENSOR, 1) ** _SIZE_POWER
-        coarsest = _COARSEST * small * typical_size(learned)
+        coarsest = _COARSEST * smallness(learned.numel()) * typical_size(learned)
     offset = round_to_grid(learned, model.grid.get(name), factor * coarseness * coarsest)
     # A grid adds error in proportion to its step over the update's size, and uploads add a part.
-    state["noise"] = min(_UPLOAD_NOISE * offset.step / update_size, _MAX_UPLOAD_NOISE)
+    most = _MAX_UPLOAD_NOISE * compression(run)
+    state["noise"] = min(_UPLOAD_NOISE * offset.step / update_size, most)
     return offset
+
+
+def smallness(size: int) -> float:
+    factor: float = min(size / _LARGE_TENSOR, 1) ** _SIZE_POWER
+    return factor
 
 
 def bits(coarseness: float) -> float:
     """About what an entry costs in an exchange."""
-    return 0.25 / min(coarseness, 1) ** 1.25
+    return 0.4 / coarseness
 
 
-def _rms_where_moved(update: Tensor, energy: float) -> float:
+def _undone(state: State, update: Tensor, held_back: Tensor) -> float:
+    """The share of the last round's fresh error that this update undoes, beyond all chance.
+
+    Near an optimum, weights swing between two steps, and ask for nothing on balance.
+    """
+    update, now = sample(update), sample(held_back).clone()
+    before, state["held_back"] = state.get("held_back"), now
+    if before is None or before.shape != now.shape or not (fresh := energy(now - before)):
+        return 0.0
+    terms = update * (now - before)
+    return (float(terms.sum()) - _SURE * math.sqrt(energy(terms))) / fresh
+
+
+def _rms_where_moved(update: Tensor, total: float) -> float:
     some = sample(update)
-    return math.sqrt(energy * len(some) / max(int(some.count_nonzero()), 1) / len(update))
+    return math.sqrt(total * len(some) / max(int(some.count_nonzero()), 1) / len(update))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedahp_plugins import Aggregation, Broadcast, Publication, Run, Update, hookimpl
 from fedahp_plugins.codec.arrays import is_positive
-from fedahp_plugins.codec.layout import Layout, Tensors, real
+from fedahp_plugins.codec.layout import Layout, Slot, Tensors, real
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.policies.precision import in_subspace, on_grid, rules, sparse, tolerance
 from fedahp_plugins.policies.precision.measure import changes
@@ -18,12 +18,13 @@ from fedahp_plugins.values import State
 
 #: Before anything is measured: the noise in the mean, if a cohort of n were worth root n clients.
 _FIRST_NOISE = 0.25
-#: What a rule other than the mean bears: in each update that it reads, or in the mean that it does.
-_NOISE_UNDER_A_RULE = 0.1
+#: A rule other than the mean may amplify any error, or choose by it. So it gets this much noise in
+#: the mean, or in each update that it reads, and a grid that is this coarse.
+_NOISE_UNDER_A_RULE, _COARSENESS_UNDER_A_RULE = 0.03, 0.1
 #: The most by which a tensor's share of the budget departs from its share of the update.
 _MAX_WEAKNESS = 4
 #: A tensor can leave the grid only while that holds back next to nothing.
-_FINE_GRID = 0.4
+_FINE_GRID, _EARLY = 0.4, 5
 
 
 class Precision:
@@ -78,9 +79,12 @@ class Precision:
         disagreement = sum(min(c.cohort.alone / c.cohort.signal, 1) * c.slot.size for c in found)
         borne = tolerance.tolerance(fleet, disagreement / size, len(run.cohort))
         missed = tolerance.rounds_between_visits(fleet, len(run.cohort))
-        coarseness, needs = borne * _coarseness(run), rules.needs(run, state)
+        if (needs := rules.needs(run, state)) != "nothing":
+            borne = _COARSENESS_UNDER_A_RULE
+        coarseness = borne * tolerance.compression(run)
         # The first round says nothing of who comes back, so a subspace must pay even if few do.
         bits = on_grid.bits(borne if run.round > 1 else 1)
+        may_enter = borne < _FINE_GRID or run.round <= _EARLY
         grid, moves = {}, {}
         for change in found:
             name = change.slot.name
@@ -89,14 +93,19 @@ class Precision:
             weakness = math.sqrt(energy / size * change.slot.size / change.energy)
             weakness = min(max(weakness, 1 / _MAX_WEAKNESS), _MAX_WEAKNESS)
             chooser = in_subspace.InSubspace(run, change, own, coarseness * weakness, missed, bits)
-            may = rules.sums_alone(run, state) and (own.pop("width", None) or borne < _FINE_GRID)
-            if may and (move := chooser.move(aggregation)):
+            if (
+                rules.sums_alone(run, state)
+                and (own.pop("width", None) or may_enter)
+                and (move := chooser.move(aggregation))
+            ):
                 moves[name], noise = move, in_subspace.UPLOAD_NOISE
             else:
                 own.pop("probe", None), own.pop("width", None)
                 grid[name] = on_grid.on_grid(run, aggregation, change, own, coarseness)
                 if needs == "mean":
-                    own["noise"] = min(own["noise"], _NOISE_UNDER_A_RULE * _coarseness(run))
+                    own["noise"] = min(
+                        own["noise"], _NOISE_UNDER_A_RULE * tolerance.compression(run)
+                    )
                 noise = own["noise"]
             own["level"] = change.cohort.level_for(noise)
         allowed, cost = (
@@ -108,14 +117,21 @@ class Precision:
 
 def _settings(run: Run, state: State) -> list[Any]:
     """A noise level for each trained tensor, then one for any frozen ones; and the subspaces."""
-    tensors, needs, coarseness = state.get("tensors", {}), rules.needs(run, state), _coarseness(run)
-    in_mean = _FIRST_NOISE if needs == "nothing" else _NOISE_UNDER_A_RULE
-    first = as_level(in_mean * coarseness * math.sqrt(len(run.cohort)))
-    trained, frozen = (
-        [tensors.get(slot.name, {}).get("level", first) for slot in run.layout.with_role(role)]
-        for role in ("trained", "frozen")
+    tensors, needs, coarseness = (
+        state.get("tensors", {}),
+        rules.needs(run, state),
+        tolerance.compression(run),
     )
-    levels, usual_weight = [*trained, min(frozen, default=first)], state.get("usual_weight")
+    in_mean = _FIRST_NOISE if needs == "nothing" else _NOISE_UNDER_A_RULE
+    first = in_mean * coarseness * math.sqrt(len(run.cohort))
+
+    def level(slot: Slot) -> int:
+        unmeasured = as_level(first * on_grid.smallness(slot.size) ** 2)
+        return int(tensors.get(slot.name, {}).get("level", unmeasured))
+
+    thawed = min(map(level, run.layout.with_role("frozen")), default=0)
+    levels = [*map(level, run.layout.with_role("trained")), thawed]
+    usual_weight = state.get("usual_weight")
     if needs == "updates":  # the rule may heed any one client alone
         most = as_level(_NOISE_UNDER_A_RULE * coarseness)
         levels, usual_weight = [min(level, most) for level in levels], None
@@ -150,7 +166,3 @@ def _found_sparse(run: Run) -> dict[str, int]:
 def _stays_positive(received: Tensor, delta: Tensor) -> bool:
     """Such an array may be a variance that starts at zero, and travels exactly."""
     return (is_positive(received) or not received.any()) and is_positive(received + delta.cpu())
-
-
-def _coarseness(run: Run) -> float:
-    return run.config.compression / run.progress.caution

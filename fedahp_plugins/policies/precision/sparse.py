@@ -15,7 +15,7 @@ from torch import Tensor
 from fedahp_plugins.codec.tensors import Quantised, narrow, reach, round_step
 
 _MIN_LINES = 64
-_COARSEST = 1.5
+_COARSEST = 1.0
 #: Sparse: fewer than this share of the lines moved at all, or the second share took all the energy.
 _FEW_MOVED, _FEW_STRONG = 1 / 3, 0.02
 

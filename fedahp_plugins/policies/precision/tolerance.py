@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from fedahp_plugins import Run
 from fedahp_plugins.values import State
 
 #: Where every client is in every round, FedAvg has no such noise to hide ours in.
-_WITHOUT_SAMPLING = 0.25
+_WITHOUT_SAMPLING = 0.2
 _MEMORY = 0.7
+
+
+def compression(run: Run) -> float:
+    """The user's factor on all budgets, less what the guard has taken back."""
+    return run.config.compression / run.progress.caution
 
 
 def note_visit(state: State, round_number: int, known: bool) -> None:
