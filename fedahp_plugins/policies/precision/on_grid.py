@@ -27,9 +27,10 @@ _BUDGET, _GAIN = 1.0, 0.25
 _SPARSE = 2.5
 #: The noise in the mean update, for each step that the grid is wider than that update.
 _UPLOAD_NOISE, _MAX_UPLOAD_NOISE = 0.3, 8
-_MEMORY, _SHORT_RUN = 0.7, 15
+#: Measurements are averaged over so many rounds, in a run of up to the second number.
+_SPAN, _SHORT_RUN = 3, 15
 #: How many standard errors make sure of a measurement.
-_SURE = 3
+_SURE = 3.5
 
 
 def on_grid(
@@ -39,18 +40,20 @@ def on_grid(
     old, new = peek(aggregation.previous, name), aggregation.weights[name]
     update = real(new - old).flatten()
     held_back = real(old - peek(model.weights, name)).flatten().to(update)
-    # Trailing by a round matters less, the more rounds there have been.
-    lag = float(update @ held_back) / max(run.round / _SHORT_RUN, 1)
-    undone = _undone(state, update, held_back) * energy(held_back)
-    repair = (max(lag, undone) if undone > 0 else lag) / change.energy
+    # Trailing by a round matters less, the more rounds there have been, and takes longer to show.
+    age = max(run.round / _SHORT_RUN, 1)
+    lag = _smoothed(state, "lag", float(update @ held_back) / change.energy / age, _SPAN * age)
+    undone = max(_undone(state, update, held_back), 0) * energy(held_back) / change.energy
+    repair = max(lag, _smoothed(state, "swing", undone, _SPAN))
     update_size = _rms_where_moved(update, change.energy)
     del update, held_back
-    repair = _MEMORY * state.get("repair", 0.0) + (1 - _MEMORY) * repair
     before: float = state.get("factor", 1.0)
     excess = min(max(repair / (_BUDGET * coarseness), 0.5), 16)
     # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
     factor = float(f"{min(before * excess**-_GAIN, 1):.2g}")
-    state.update(factor=factor, repair=repair * factor / before)
+    state.update(factor=factor, repair=repair)
+    for key in "lag", "swing":  # as they would have been on the new step
+        state[key] *= factor / before
     learned = real(new - model.under_grid(name))
     if "sparse" in state:
         coarsest = _SPARSE * faint_size(learned, state["sparse"])
@@ -71,6 +74,12 @@ def smallness(size: int) -> float:
 def bits(coarseness: float) -> float:
     """About what an entry costs in an exchange."""
     return 0.4 / coarseness
+
+
+def _smoothed(state: State, key: str, value: float, span: float) -> float:
+    mean: float = state.get(key, 0.0)
+    state[key] = mean = mean + (value - mean) / span
+    return mean
 
 
 def _undone(state: State, update: Tensor, held_back: Tensor) -> float:

@@ -6,7 +6,7 @@ from fedahp_plugins import Run
 from fedahp_plugins.values import State
 
 #: Where every client is in every round, FedAvg has no such noise to hide ours in.
-_WITHOUT_SAMPLING = 0.2
+_WITHOUT_SAMPLING = 0.15
 _MEMORY = 0.7
 
 
