@@ -109,10 +109,14 @@ def test_other_peoples_files_beside_a_log_change_nothing(summary):
         read_runs([Path("a/data.jsonl")])
 
 
-def test_a_runs_own_summary_names_its_experiment():
+def test_the_command_names_its_experiment_in_the_log_or_else_in_its_summary():
     for seed, lr in enumerate([0.01, 0.02]):
         small = "digits --rounds 1 --clients 2 --epochs 1 --cores 1 --method fedavg"
         assert main(f"run {small} --seed {seed} --lr {lr} --out {seed}".split()) == 0
+    Path("0/summary.json").rename("aside")  # as if it had not finished
+    assert list(means()) == ["fedavg lr=0.01", "fedavg lr=0.02"]
+    Path("aside").rename("0/summary.json")
+    for seed in 0, 1:
         rewrite(f"{seed}/log.jsonl", without("events"))
     assert list(means()) == ["fedavg lr=0.01", "fedavg lr=0.02"]
 
