@@ -1,42 +1,156 @@
+"""The codec ends where FedAvg does on jobs that bear little noise, and is thrifty on the others."""
+
+import random
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
+import fedahp_plugins as ahp
 from fedahp_loop import Federation
+from tests import support
+from tests.support import assert_same
 
 
-def played(changes, rounds):
-    """A run whose clients add `change(weight)` to each layer, for each of `changes`."""
-    model = nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in changes))
-    for layer in model:
-        nn.init.zeros_(layer.weight)
+def moved(change, rounds, weights=(1, 1), start=None, plugins=(), **options):
+    """A run in which each client adds `change(client, matrix)` to one matrix."""
 
-    def train(client, local):
-        for layer, change in zip(local, changes, strict=True):
-            layer.weight.data += change(layer.weight.data)
-        return 1, None
+    def train(client, arrays):
+        arrays["w"] += change(client, arrays["w"])
+        return weights[client], None
 
-    run = Federation(model, (torch.ones(1, 200),))
-    return run, [run.round([0, 1], train) for _ in range(rounds)]
+    start = torch.randn(200, 200) if start is None else start
+    run = Federation({"w": start}, None, ahp.Config(start="held", **options), plugins)
+    return run, [run.round(range(len(weights)), train) for _ in range(rounds)]
 
 
-def progress(weight, drift):
-    return float((weight.detach() * drift).sum() / drift.square().sum())
-
-
-def test_clients_are_a_little_ahead_in_steady_progress():
-    drift = torch.randn(200, 200) * torch.rand(200, 1) ** 2
-    run, _ = played([lambda _: drift], 12)
-    assert progress(run.server.run.weights["0.weight"], drift) == pytest.approx(12, abs=0.1)
-    assert progress(run.model[0].weight, drift) == pytest.approx(12.4, abs=0.25)
-
-
-def test_updates_that_ask_for_what_is_held_back_get_a_finer_grid_than_jitter():
-    def held_back(change):
-        run, _ = played([change], 15)
-        exact = run.server.run.weights["0.weight"]
-        return (run.model[0].weight - exact).square().sum() / exact.square().sum()
-
+def test_there_is_no_floor_under_a_job_that_converges():
     optimum = torch.randn(200, 200)
-    assert held_back(lambda weight: 0.2 * (optimum - weight)) < 0.03
-    assert 0.15 < held_back(torch.randn_like) < 0.45
+    run, _ = moved(lambda _, w: (optimum - w) / 2, 50)
+    assert (run.model["w"] - optimum).std() < 1e-3
+
+
+def test_noise_is_allowed_where_training_does_not_undo_it():
+    drift, optimum = 1e-3 * torch.randn(200, 200), torch.randn(200, 200)
+    _, careless = moved(lambda *_: drift, 12)
+    _, sensitive = moved(lambda _, w: (optimum + 0.01 * torch.randn(200, 200) - w) / 2, 12)
+    assert careless[-1].noise > 8 * sensitive[-1].noise
+    assert careless[-1].saving > 150 > 3 * sensitive[-1].saving
+
+
+def test_compression_trades_noise_for_bytes():
+    drift = 1e-3 * torch.randn(200, 200)
+    fine, coarse = (moved(lambda *_: drift, 8, compression=c)[1][-1] for c in (0.1, 1))
+    assert fine.noise < coarse.noise / 4
+    assert fine.saving < coarse.saving / 2
+
+
+def test_a_client_with_most_of_the_weight_sends_more_exactly():
+    run, _ = moved(lambda *_: torch.randn(200, 200), 4, weights=(95, *[1] * 5))
+    large, small, *_ = run.server.run.receipts
+    assert large.bytes_up > 5 * small.bytes_up
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rare_rows_and_columns_are_neither_dropped_nor_swamped(transposed):
+    scales = 1 / torch.arange(1.0, 1001)[:, None]
+    drift = scales * torch.randn(1000, 16)
+    drift[900:] = 0
+    shaped = drift.T.contiguous() if transposed else drift
+    run, _ = moved(lambda *_: shaped, 6, start=-torch.ones_like(shaped) / 1000)
+    learned = (run.model["w"].T if transposed else run.model["w"]) + 1 / 1000
+    assert (learned - 6 * drift)[500:900].norm() < 0.2 * 6 * drift[500:900].norm()
+    assert not learned[900:].any()
+
+
+class Median:
+    @ahp.hookimpl
+    def on_aggregate(self, aggregation):
+        models = torch.stack([model["w"] for _, model in aggregation.models()])
+        aggregation.weights["w"] = models.median(0).values
+
+
+def test_a_rule_that_reads_each_update_gets_them_finely_without_saying_so():
+    drift, start = 1e-3 * torch.randn(200, 200), torch.randn(200, 200)
+
+    def change(client, _):
+        return 1e3 * torch.randn(200, 200) if client == 0 else drift
+
+    run, _ = moved(change, 6, [1] * 15, start, [Median()])
+    assert (run.model["w"] - start - 6 * drift).norm() < 0.1 * 6 * drift.norm()
+
+
+def test_a_plugin_that_only_watches_costs_one_fine_round():
+    class Watch:
+        @ahp.hookimpl
+        def on_aggregate(self, run, aggregation):
+            run.say("watch", f"{len(aggregation.receipts)} uploads")
+
+    _, reports = moved(lambda *_: 1e-3 * torch.randn(200, 200), 8, plugins=[Watch()])
+    assert reports[-1].bytes_up < reports[0].bytes_up / 20
+
+
+def wide():
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)
+    return nn.Sequential(*layers)
+
+
+def gently(client, model):
+    inputs, labels = support.blobs(client)
+    cross_entropy(model(inputs), labels).backward()
+    torch.optim.SGD(model.parameters(), 0.03).step()
+    return len(labels), None
+
+
+@pytest.mark.parametrize("start", ["send", "held", "seed"])
+def test_every_client_holds_the_servers_model_through_subspaces_prunes_and_restarts(
+    start, tmp_path
+):
+    class Undo:
+        @ahp.hookimpl
+        def on_prune(self, before, state):
+            state["before"] = before
+
+        @ahp.hookimpl
+        def on_round_end(self, run, state):
+            if undo := {9: run.roll_back, 17: run.regrow}.get(run.round):
+                undo(state["before"], "a test")
+
+    def make():
+        return support.server(wide(), [Undo], start=start, guard=False, checkpoint=tmp_path / "a")
+
+    server, chance, local = make(), random.Random(0), wide()
+    stored = {name: ahp.Client(start=wide()).to_bytes() for name in range(30)}
+    for number in range(1, 22):
+        cohort = [0, 1, chance.randrange(2, 4 if number % 3 else 30)]
+        server.begin_round(cohort)
+        for name in cohort:
+            client = ahp.Client.from_bytes(stored[name], start=wide())
+            ahp.load_state_dict(local, client.receive(server.send(name)))
+            if number > 1:
+                assert_same(local.state_dict(), server.model.state_dict())
+            local.zero_grad()
+            count, _ = gently(name, local)
+            server.receive(name, client.send(local.state_dict(), num_examples=count))
+            stored[name] = client.to_bytes()
+        server.end_round()
+        if number in (6, 14):
+            assert server.run.quantised.walk["2.weight"].integers.any()
+            server.prune(0.25)
+        if number == 12:
+            server = make()
+    assert support.accuracy(server.model) > 0.8
+
+
+def test_a_wide_model_ends_at_fedavgs_loss_in_a_subspace():
+    def final(method):
+        run = support.federation(wide(), method=method, start="held")
+        reports = [run.round([n % 6, 6 + n % 5, 11], gently) for n in range(40)]
+        inputs, labels = support.blobs(999, 2000)
+        return cross_entropy(run.model(inputs), labels).item(), reports[-1].saving
+
+    (theirs, _), (ours, saving) = final("fedavg"), final("fedahp")
+    assert ours < 1.02 * theirs
+    assert saving > 100

@@ -14,22 +14,17 @@ from torch import Tensor
 from fedahp_plugins import Aggregation, Run
 from fedahp_plugins.codec.layout import real
 from fedahp_plugins.codec.lazy import peek
-from fedahp_plugins.codec.start import recipe_for
 from fedahp_plugins.codec.subspace import Move, Subspace, fits, width_for
+from fedahp_plugins.policies.precision import pile
 from fedahp_plugins.policies.precision.measure import Change, energy
-from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: The share of a round's work that may go into undoing the noise.
-_BUDGET = 1.4
+_BUDGET = 1.1
 #: The noise that uploads add to the mean coordinates, and the most that rounding those adds.
 UPLOAD_NOISE, _ROUNDING_NOISE = 0.3, 0.9
 #: Rounding takes at most this share of the noise: only sums of several entries round without bias.
 _ROUNDING_SHARE = 0.1
-#: Training hardly undoes noise in the directions that its data leaves alone, so it piles up there.
-#: In all, it may reach this share of the energy of random weights, or of trained ones.
-_PILE_RANDOM, _PILE_TRAINED = 1.0, 0.01
-_SHORTEST_RUN = 20
 #: In a smaller tensor, chance hides what training undoes. Of a larger one, a part shows it.
 _MIN_SIZE, _PROBE_SIZE = 1 << 12, 1 << 20
 #: Before anything is measured, training is taken to undo what chance could hide in a round.
@@ -81,15 +76,9 @@ class InSubspace:
 
     def _noise(self) -> float:
         """For one round, as a multiple of the update's energy."""
-        state, start = self._state, self._run.quantised.base[self._change.slot.name]
-        if "pile" not in state:
-            state["pile"] = _PILE_RANDOM if recipe_for(start) else _PILE_TRAINED
-            state["pile"] *= energy(start.to(self._change.slot.sum_dtype))
-        room = state["pile"] / max(self._run.round, _SHORTEST_RUN) / self._change.energy
-        noise: float = min(
-            self._coarseness * _BUDGET / self._undone(), room * compression(self._run)
-        )
-        return min(noise, _MAX_GROWTH * max(state.get("noise", math.inf), 1))
+        room = pile.room(self._run, self._change, self._state)
+        earlier: float = self._state.get("noise", math.inf)
+        return min(self._coarseness * _BUDGET / self._undone(), room, _MAX_GROWTH * max(earlier, 1))
 
     def _undone(self) -> float:
         """The share of the noise that training undoes. What chance could hide counts too."""

@@ -45,7 +45,7 @@ def changes(
         if step and mean and cohort.leverage:
             found.append(Change(slot, cohort, step * min(cohort.signal / mean, 1)))
         elif step:  # only the rule moved it
-            found.append(Change(slot, Cohort(step, step, 0), step))
+            found.append(Change(slot, Cohort(step, step / len(weights)), step))
     return found
 
 

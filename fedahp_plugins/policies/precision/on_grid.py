@@ -11,24 +11,28 @@ from fedahp_plugins.codec.grid import round_to_grid
 from fedahp_plugins.codec.layout import real
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.tensors import Quantised, sample, typical_size
+from fedahp_plugins.policies.precision import pile
 from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.sparse import faint_size
 from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: The coarsest step, as a multiple of the RMS of all that the tensor has learned so far.
-_COARSEST = 2.6
+_COARSEST = 2.2
 #: Below this size a tensor costs little and each entry counts, so it is finer.
 _LARGE_TENSOR = 16_000
 _SIZE_POWER = 0.3
+_STEP_POWER = 0.6
 #: The share of an update that may ask for what the grid holds back, and how hard the step reacts.
-_BUDGET, _GAIN = 1.0, 0.25
+_BUDGET, _GAIN = 0.4, 0.25
 #: A sparse tensor's step, as a multiple of the RMS of its faint lines.
-_SPARSE = 2.5
+_SPARSE = 1.5
 #: The noise in the mean update, for each step that the grid is wider than that update.
 _UPLOAD_NOISE, _MAX_UPLOAD_NOISE = 0.3, 8
-#: Measurements are averaged over so many rounds, in a run of up to the second number.
-_SPAN, _SHORT_RUN = 3, 15
+#: So much is harmless even in a tensor that starts at zero.
+_ALWAYS_ROOM = 0.1
+#: Measurements are averaged over so many rounds, or this part of the run so far.
+_SPAN, _SPANS_IN_A_RUN = 3, 5
 #: How many standard errors make sure of a measurement.
 _SURE = 3.5
 
@@ -40,9 +44,9 @@ def on_grid(
     old, new = peek(aggregation.previous, name), aggregation.weights[name]
     update = real(new - old).flatten()
     held_back = real(old - peek(model.weights, name)).flatten().to(update)
-    # Trailing by a round matters less, the more rounds there have been, and takes longer to show.
-    age = max(run.round / _SHORT_RUN, 1)
-    lag = _smoothed(state, "lag", float(update @ held_back) / change.energy / age, _SPAN * age)
+    # Over a long run, lag comes and goes in long waves.
+    span = max(_SPAN, run.round / _SPANS_IN_A_RUN)
+    lag = _smoothed(state, "lag", float(update @ held_back) / change.energy, span)
     undone = max(_undone(state, update, held_back), 0) * energy(held_back) / change.energy
     repair = max(lag, _smoothed(state, "swing", undone, _SPAN))
     update_size = _rms_where_moved(update, change.energy)
@@ -59,9 +63,12 @@ def on_grid(
         coarsest = _SPARSE * faint_size(learned, state["sparse"])
     else:
         coarsest = _COARSEST * smallness(learned.numel()) * typical_size(learned)
-    offset = round_to_grid(learned, model.grid.get(name), factor * coarseness * coarsest)
+    offset = round_to_grid(
+        learned, model.grid.get(name), factor * coarseness**_STEP_POWER * coarsest
+    )
     # A grid adds error in proportion to its step over the update's size, and uploads add a part.
-    most = _MAX_UPLOAD_NOISE * compression(run)
+    room = max(pile.room(run, change, state, energy(learned)), _ALWAYS_ROOM)
+    most = min(_MAX_UPLOAD_NOISE * compression(run), room)
     state["noise"] = min(_UPLOAD_NOISE * offset.step / update_size, most)
     return offset
 
@@ -73,7 +80,7 @@ def smallness(size: int) -> float:
 
 def bits(coarseness: float) -> float:
     """About what an entry costs in an exchange."""
-    return 0.4 / coarseness
+    return float(0.4 / coarseness**_STEP_POWER)
 
 
 def _smoothed(state: State, key: str, value: float, span: float) -> float:

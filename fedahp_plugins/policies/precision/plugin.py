@@ -11,7 +11,7 @@ from fedahp_plugins import Aggregation, Broadcast, Publication, Run, Update, hoo
 from fedahp_plugins.codec.arrays import is_positive
 from fedahp_plugins.codec.layout import Layout, Slot, Tensors, real
 from fedahp_plugins.codec.lazy import peek
-from fedahp_plugins.policies.precision import in_subspace, on_grid, rules, sparse, tolerance
+from fedahp_plugins.policies.precision import fleet, in_subspace, on_grid, rules, sparse, tolerance
 from fedahp_plugins.policies.precision.measure import changes
 from fedahp_plugins.policies.precision.uploads import as_level, client_noise
 from fedahp_plugins.values import State
@@ -20,7 +20,7 @@ from fedahp_plugins.values import State
 _FIRST_NOISE = 0.25
 #: A rule other than the mean may amplify any error, or choose by it. So it gets this much noise in
 #: the mean, or in each update that it reads, and a grid that is this coarse.
-_NOISE_UNDER_A_RULE, _COARSENESS_UNDER_A_RULE = 0.03, 0.1
+_NOISE_UNDER_A_RULE, _TOLERANCE_UNDER_A_RULE = 0.03, 0.06
 #: The most by which a tensor's share of the budget departs from its share of the update.
 _MAX_WEAKNESS = 4
 #: A tensor can leave the grid only while that holds back next to nothing.
@@ -36,8 +36,6 @@ class Precision:
             return
         if state.get("planned") != run.round:
             state.update(planned=run.round, settings=_settings(run, state))
-        known = broadcast.held_version is not None
-        tolerance.note_visit(state.setdefault("fleet", {}), run.round, known)
         broadcast.settings[self.name] = state["settings"]
         levels = _by_name(run.layout, state["settings"][0])
         broadcast.noise = {name: client_noise(level, None, 1) for name, level in levels.items()}
@@ -67,7 +65,7 @@ class Precision:
     @hookimpl
     def on_publish(self, run: Run, aggregation: Aggregation, state: State) -> Publication:
         rules.note_use(aggregation, state)
-        tensors, fleet, receipts = state.setdefault("tensors", {}), state["fleet"], run.receipts
+        tensors, receipts = state.setdefault("tensors", {}), run.receipts
         for name, dim in _found_sparse(run).items():
             tensors.setdefault(name, {}).setdefault("sparse", dim)
         levels, usual_weight, *_ = state["settings"]
@@ -76,11 +74,10 @@ class Precision:
         if not found:
             return Publication()
         size, energy = sum(c.slot.size for c in found), sum(c.energy for c in found)
-        disagreement = sum(min(c.cohort.alone / c.cohort.signal, 1) * c.slot.size for c in found)
-        borne = tolerance.tolerance(fleet, disagreement / size, len(run.cohort))
-        missed = tolerance.rounds_between_visits(fleet, len(run.cohort))
+        missed = fleet.rounds_between_visits(state.setdefault("fleet", {}), receipts)
+        borne = tolerance.tolerance(state, found, len(receipts))
         if (needs := rules.needs(run, state)) != "nothing":
-            borne = _COARSENESS_UNDER_A_RULE
+            borne = min(borne, _TOLERANCE_UNDER_A_RULE)
         coarseness = borne * tolerance.compression(run)
         # The first round says nothing of who comes back, so a subspace must pay even if few do.
         bits = on_grid.bits(borne if run.round > 1 else 1)

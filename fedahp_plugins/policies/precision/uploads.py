@@ -30,8 +30,6 @@ class Cohort:
     signal: float
     #: The noise in the mean, if a client of the usual weight added as much as its own energy.
     leverage: float
-    #: The part of the signal that the clients would have had even with independent updates.
-    alone: float
 
     @classmethod
     def of(
@@ -48,7 +46,7 @@ class Cohort:
         alone = sum(shares[index] ** 2 * own[index] for index in own)
         noise = sum(shares[index] ** 2 * own[index] * noises[index] for index in own)
         leverage = sum(shares[index] * own[index] for index in own) / len(weights)
-        return cls(max(mean_energy - noise, alone / 4), leverage, alone)
+        return cls(max(mean_energy - noise, alone / 4), leverage)
 
     def level_for(self, noise_in_mean: float) -> int:
         return as_level(noise_in_mean * self.signal / self.leverage)
