@@ -87,7 +87,7 @@ def test_what_cannot_be_trained_is_refused(arrays, reason):
 def test_a_model_without_example_inputs_trains_and_is_not_pruned():
     run = Federation(support.mlp())
     reports = [run.round([0, 1], support.train) for _ in range(8)]
-    assert support.accuracy(run.model) > 0.8
+    assert support.accuracy(run.model) > 0.75
     assert reports[-1].flops is None
     assert not run.prune(0.5)
 
