@@ -6,7 +6,6 @@ those.
 
 import argparse
 import inspect
-import sys
 import tarfile
 import typing
 from statistics import fmean
@@ -119,12 +118,56 @@ def pretrained():
     return model, x, torch.tensor(labels), cross_entropy, optimizer
 
 
+def autoencoder():
+    """One-dimensional convolutions under GroupNorm clean up noisy waves, with NAdam."""
+    time = torch.linspace(0, 6.3, 32)
+    clean = (time * torch.randint(1, 5, (4200, 2, 1)) + 6.3 * torch.rand(4200, 2, 1)).sin()
+    clean = clean.sum(1, keepdim=True)
+    layers = [nn.Conv1d(1, 32, 5, 2, 2), nn.GroupNorm(4, 32), nn.GELU(), nn.Conv1d(32, 64, 5, 1, 2)]
+    model = nn.Sequential(*layers, nn.GELU(), nn.ConvTranspose1d(64, 1, 4, 2, 1))
+    noisy = clean + 0.5 * torch.randn_like(clean)
+    return model, noisy, clean, mse_loss, lambda p: torch.optim.NAdam(p, 2e-3)
+
+
+def bag_of_words():
+    """A linear classifier on word counts, most of whose columns are rare, with plain SGD."""
+    topics = torch.rand(8, 3000) ** 4 / torch.arange(10, 3010)
+    y = torch.randint(8, (7000,))
+    words = torch.multinomial(topics[y], 12, replacement=True)
+    x = torch.zeros(7000, 3000).scatter_add_(1, words, torch.ones(words.shape))
+    return nn.Linear(3000, 8), x, y, cross_entropy, lambda p: torch.optim.SGD(p, 0.5)
+
+
+class Forecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(3, 48, 2, batch_first=True), nn.Linear(48, 3)
+
+    def forward(self, past):
+        return self.head(self.gru(past)[0][:, -1])
+
+
+def forecast():
+    """A stacked GRU predicts a noisy nonlinear system's next state, with Nesterov momentum."""
+    mixing, states = 1.5 * torch.linalg.qr(torch.randn(3, 3))[0], [torch.randn(5000, 3)]
+    for _ in range(8):
+        states.append((states[-1] @ mixing).sin() + 0.1 * torch.randn(5000, 3))
+    x = torch.stack(states[:-1], 1) + 0.2 * torch.randn(5000, 8, 3)
+
+    def optimizer(parameters):
+        return torch.optim.SGD(parameters, 0.1, 0.9, nesterov=True)
+
+    return Forecaster(), x, states[-1], mse_loss, optimizer
+
+
 ROUNDS = {regression: 80, language: 80, transformer: 80}
 ROUNDS |= {segmentation: 60, recommender: 80, pretrained: 20}
+ROUNDS |= {autoencoder: 50, bag_of_words: 50, forecast: 50}
 
 
-def run(job, rounds, **options):
-    torch.manual_seed(0)
+def run(job, seed, **options):
+    torch.manual_seed(seed)
+    rounds = ROUNDS[job]
     model, x, y, loss_of, make_optimizer = job()
     shards = torch.arange(1000, len(x)).chunk(20)
 
@@ -142,17 +185,32 @@ def run(job, rounds, **options):
         steering, test = (loss_of(shared(x[part]), y[part]) for part in torch.arange(1000).chunk(2))
         return {"loss": steering, "test_loss": test}
 
-    federation = Federation(model, (x[:2],), ahp.Config(num_rounds=rounds, **options))
-    draws = torch.Generator().manual_seed(0)
+    config = ahp.Config(num_rounds=rounds, seed=seed, **options)
+    federation, draws = Federation(model, (x[:2],), config), torch.Generator().manual_seed(seed)
     cohorts = [torch.randperm(20, generator=draws)[:5].tolist() for _ in range(rounds)]
     reports = [federation.round(cohort, train, evaluate) for cohort in cohorts]
     loss = fmean(report.metrics["test_loss"] for report in reports[-rounds // 10 :])
-    saving = sum(r.bytes_float32 for r in reports) / sum(r.bytes_up + r.bytes_down for r in reports)
-    return f"loss {loss:.4f}, {saving:.1f}x fewer bytes, {reports[-1].parameters:,} parameters"
+    return loss, federation.server.totals.saving
+
+
+def compare(jobs, run, description):
+    """Print each job's scores under both methods, by seed and in the mean."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("jobs", nargs="*", help="default: all")
+    parser.add_argument("--seeds", default="10,11,12")
+    parser.add_argument("--data-dir", default="data", help="torchvision's, for those that need it")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    seeds = [int(seed) for seed in arguments.seeds.split(",")]
+    for job in jobs:
+        for method in (
+            ("fedavg", "fedahp") if job.__name__ in arguments.jobs or not arguments.jobs else ()
+        ):
+            scores, savings = zip(*(run(job, s, method, arguments) for s in seeds), strict=True)
+            each = ", ".join(f"{score:.4g}" for score in scores)
+            line = f"{job.__name__} {method}: {fmean(scores):.4g} ({each}), {fmean(savings):.0f}x"
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for job, rounds in ROUNDS.items():
-        for method in ("fedavg", "fedahp") if job.__name__ in sys.argv or not sys.argv[1:] else ():
-            print(job.__name__, method, run(job, rounds, method=method), flush=True)
+    compare(ROUNDS, lambda job, seed, method, _: run(job, seed, method=method), __doc__)

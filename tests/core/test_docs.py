@@ -1,13 +1,17 @@
 """The manual's code runs, and its lists are complete."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 
 import fedahp_plugins as ahp
+from fedahp_loop import Federation
 from fedahp_plugins import hooks
 from fedahp_plugins.methods import METHODS
+from tests import support
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -34,6 +38,40 @@ def test_the_loop_page_and_the_readme(tmp_path, monkeypatch):
 
 def test_the_worked_plugin():
     assert run_examples(DOCS / "hooks.md")["report"].events[0].kind == "clip"
+
+
+def test_scaffold_mends_drift_in_few_bytes_and_follows_a_prune():
+    scaffold = run_examples(DOCS / "hooks.md")["Scaffold"]
+    optima, rates = torch.randn(4, 100, 100), 0.05 + 0.5 * torch.rand(4, 100, 100) ** 2
+
+    def train(client, arrays):
+        for _ in range(5):
+            arrays["w"] += rates[client] * (optima[client] - arrays["w"])
+        return 1, None
+
+    def error(plugins):
+        run = Federation({"w": torch.randn(100, 100)}, plugins=plugins)
+        for _ in range(40):
+            run.round(range(4), train)
+        best = (rates * optima).sum(0) / rates.sum(0)
+        return (run.model["w"] - best).norm()
+
+    plain, corrected = error([]), error([scaffold(4)])
+    assert corrected < 0.7 * plain
+    run = support.federation(support.mlp(2000), [scaffold(4)])
+    for number in range(12):
+        report = run.round(range(4), support.train)
+        if number == 5:
+            run.prune(0.3)
+    assert support.accuracy(run.model) > 0.8
+    assert report.saving > 25
+
+
+@pytest.mark.parametrize("kind", ["Broadcast", "Download", "Update", "Receipt", "Aggregation"])
+def test_every_field_that_a_plugin_sees_is_listed(kind):
+    section = (DOCS / "hooks.md").read_text().partition(f"### `{kind}`")[2].partition("###")[0]
+    names = [field.name for field in fields(getattr(ahp, kind))]
+    assert [name for name in names if not re.search(f"`{name}[`(]", section)] == []
 
 
 @pytest.mark.parametrize(
