@@ -7,13 +7,13 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from fedahp_plugins.codec.difference import read_model
-from fedahp_plugins.codec.layout import Layout, Slot, Tensors
+from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.model import QuantisedModel, same
-from fedahp_plugins.codec.subspace import Move, advance, read_moves
 from fedahp_plugins.codec.tensors import Quantised
 from fedahp_plugins.protocol import layouts
 from fedahp_plugins.protocol.frame import reading
 from fedahp_plugins.protocol.messages import DownloadHeader, tensor_seed
+from fedahp_plugins.protocol.moves import replay
 from fedahp_plugins.protocol.updates import read_tensors
 
 #: The tensors that this process's clients decoded last. Nobody edits them, so all can share one.
@@ -36,13 +36,7 @@ def read_download(
         if header.selection is not None:
             layout = layouts.unpack_selection(header.selection, layout)
         model = read_model(body, layout, held, start)
-        missed: dict[str, list[tuple[Slot, Move]]] = {}
-        for number, selection, coded in header.moves:
-            then = layout if selection is None else layouts.unpack_selection(selection, layout)
-            for name, move in read_moves(coded, then, header.seed, number).items():
-                missed.setdefault(name, []).append((then[name], move))
-        for name, moves in missed.items():
-            model.walk[name] = advance(model.walk.get(name), moves, layout[name])
+        model.walk.update(replay(model.walk, header.moves, layout, header.seed))
     _share(header.run, model)
     return model
 

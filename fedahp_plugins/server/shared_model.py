@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class SharedModel:
     def __init__(self, view: View, config: Config) -> None:
         self.view, self.whole, self.coded = view, view.whole, config.codec
-        state = view.state()
+        self._seed, state = config.seed, view.state()
         #: Tells these starting weights from those of another run.
         self.fingerprint = zlib.crc32(pack([checksum(name, state[name]) for name in self.whole]))
         first, pristine = first_model(view, config)
@@ -53,7 +53,7 @@ class SharedModel:
         self.adopt(self.version.reshaped(kept, self.view.channels.layout(kept)))
 
     def regrow(self, old: Version, unheard: bool) -> None:
-        version = self.version.reshaped(old.kept, old.layout, fill=old)
+        version = self.version.reshaped(old.kept, old.layout, old, self._seed)
         if unheard:
             version = version.zeroed(self.view.channels.readers(old.kept, self.version.kept))
         self.adopt(version)

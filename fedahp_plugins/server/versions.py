@@ -15,10 +15,14 @@ from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.lazy import Remade, peek
 from fedahp_plugins.codec.model import QuantisedModel, same
 from fedahp_plugins.codec.subspace import advance, write_moves
-from fedahp_plugins.codec.tensors import Quantised, narrow, round_buffer
+from fedahp_plugins.codec.tensors import Quantised, narrow, round_buffer, round_step, typical_size
 from fedahp_plugins.protocol.layouts import pack_selection, unpack_selection
+from fedahp_plugins.protocol.moves import replay
 from fedahp_plugins.structure.channels import Kept
 from fedahp_plugins.values import Publication
+
+#: For a tensor that has no grid yet, as a share of its RMS.
+_ZEROING_STEP = 1 / 8
 
 
 class Logged(NamedTuple):
@@ -87,7 +91,9 @@ class Version:
         moves = write_moves(layout, publication.moves)
         return version._logging(Logged(number, round_number, pack_selection(layout), moves))
 
-    def reshaped(self, kept: Kept, layout: Layout, fill: Version | None = None) -> Version:
+    def reshaped(
+        self, kept: Kept, layout: Layout, fill: Version | None = None, seed: int = 0
+    ) -> Version:
         """The next version, with the `kept` channels. Any new ones come from `fill`."""
         old, number = self.quantised, self.number + 1
         weights = self.layout.move(self.weights, layout, fill.weights if fill else None)
@@ -109,30 +115,30 @@ class Version:
             name: self.layout[name].move(tensor, layout[name], then.base[name].to(tensor))
             for name, tensor in old.base.items()
         }
-        offsets = filled(old.grid, then.grid), filled(old.walk, then.walk)
-        quantised = QuantisedModel(layout, base, *offsets, old.recipes)
-        return replace(version, quantised=quantised, log=(), logged_after=number)
+        # While the log is complete, the walk is what it adds up to, so clients can go on using it.
+        walk = filled(old.walk, then.walk) if self.logged_after else self._replayed(layout, seed)
+        quantised = QuantisedModel(layout, base, filled(old.grid, then.grid), walk, old.recipes)
+        version = replace(version, quantised=quantised)
+        return replace(version, log=(), logged_after=number) if self.logged_after else version
 
     def zeroed(self, masks: Tensors) -> Version:
         """With zeros, to within a step, at positions that `reshaped` has just brought back."""
         old = self.quantised
-        weights, base = dict(self.weights), dict(old.base)
-        grid, walk = dict(old.grid), dict(old.walk)
+        weights, base, grid = dict(self.weights), dict(old.base), dict(old.grid)
         for name, mask in masks.items():
-            coded = [offsets for offsets in (grid, walk) if name in offsets]
+            coded = name in grid or name in old.walk
             if weights[name].is_complex() or (name in old.recipes and not coded):
                 continue
             weights[name] = weights[name].masked_fill(mask, 0)
             if not coded:
                 base[name] = base[name].masked_fill(mask, 0)
-            rest = -base[name]
-            for offsets in coded:
-                step, integers = offsets[name].step, offsets[name].integers
-                wanted = (rest / step).round() if step else torch.zeros_like(rest)
-                offsets[name] = Quantised(step, narrow(torch.where(mask, wanted.int(), integers)))
-                rest = rest - wanted * step
-        quantised = QuantisedModel(self.layout, base, grid, walk, old.recipes)
-        return replace(self, weights=weights, quantised=quantised)
+                continue
+            rest = -old.under_grid(name)
+            step = grid[name].step if name in grid else 0
+            step = step or round_step(_ZEROING_STEP * typical_size(rest)) or 1.0
+            others = grid[name].integers if name in grid else 0
+            grid[name] = Quantised(step, narrow(torch.where(mask, (rest / step).round(), others)))
+        return replace(self, weights=weights, quantised=replace(old, base=base, grid=grid))
 
     def back_to(self, earlier: Version) -> Version:
         """The next version, with exactly the model of an earlier one."""
@@ -183,6 +189,9 @@ class Version:
             logged_after=logged_after,
             branched_at=branched_at,
         )
+
+    def _replayed(self, layout: Layout, seed: int) -> dict[str, Quantised]:
+        return replay({}, [entry[1:] for entry in self.log], layout, seed)
 
     def _logging(self, entry: Logged) -> Version:
         """Past a byte for each entry, the walk itself is shorter than its moves."""

@@ -32,11 +32,16 @@ def test_there_is_no_floor_under_a_job_that_converges():
 
 
 def test_noise_is_allowed_where_training_does_not_undo_it():
-    drift, optimum = 1e-3 * torch.randn(200, 200), torch.randn(200, 200)
-    _, careless = moved(lambda *_: drift, 12)
-    _, sensitive = moved(lambda _, w: (optimum + 0.01 * torch.randn(200, 200) - w) / 2, 12)
-    assert careless[-1].noise > 8 * sensitive[-1].noise
-    assert careless[-1].saving > 150 > 3 * sensitive[-1].saving
+    def last_report(pull):
+        optimum = torch.randn(200, 200)
+        _, reports = moved(
+            lambda _, w: pull * (optimum - w) + 1e-3 * torch.randn(200, 200), 25, [1] * 8, optimum
+        )
+        return reports[-1]
+
+    careless, sensitive = last_report(0), last_report(0.5)
+    assert careless.noise > 8 * sensitive.noise
+    assert careless.saving > 150 > 3 * sensitive.saving
 
 
 def test_compression_trades_noise_for_bytes():
@@ -135,7 +140,7 @@ def test_every_client_holds_the_servers_model_through_subspaces_prunes_and_resta
             count, _ = gently(name, local)
             server.receive(name, client.send(local.state_dict(), num_examples=count))
             stored[name] = client.to_bytes()
-        server.end_round()
+        assert server.end_round().bytes_down < 3 * 100_000
         if number in (6, 14):
             assert server.run.quantised.walk["2.weight"].integers.any()
             server.prune(0.25)

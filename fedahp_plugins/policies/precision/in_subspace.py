@@ -50,7 +50,7 @@ class InSubspace:
             return None
         subspace, coordinates = projection
         walk = self._run.quantised.walk.get(name)
-        move = Move.rounded(subspace, coordinates, _rounding(state["noise"]), walk)
+        move = Move.rounded(subspace, coordinates, _rounding(state.get("noise", 1)), walk)
         if not fits(walk, move):
             return None
         self._probe(move, coordinates)
@@ -102,8 +102,10 @@ class InSubspace:
     def _probe(self, move: Move, coordinates: Tensor) -> None:
         state, own = self._state, self._change.energy
         part = Subspace(move.subspace.seed, min(self._size, _PROBE_SIZE), move.subspace.width)
-        update = part.spread(coordinates.float())
-        error = part.spread(coordinates.float() - move.coordinates())
+        coordinates, rounded = coordinates.float(), move.coordinates()
+        # What lies along the update would look like a repair of it in any steady descent.
+        along = float(rounded @ coordinates) / energy(coordinates)
+        update, error = part.spread(coordinates), part.spread(along * coordinates - rounded)
         probe = torch.zeros_like(error)
         if state.get("size") == self._size:  # else it was pruned
             probe = state["probe"].float()

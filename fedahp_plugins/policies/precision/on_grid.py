@@ -22,11 +22,10 @@ _COARSEST = 2.2
 #: Below this size a tensor costs little and each entry counts, so it is finer.
 _LARGE_TENSOR = 16_000
 _SIZE_POWER = 0.3
-_STEP_POWER = 0.6
 #: The share of an update that may ask for what the grid holds back, and how hard the step reacts.
 _BUDGET, _GAIN = 0.4, 0.25
 #: A sparse tensor's step, as a multiple of the RMS of its faint lines.
-_SPARSE = 1.5
+_SPARSE = 2.5
 #: The noise in the mean update, for each step that the grid is wider than that update.
 _UPLOAD_NOISE, _MAX_UPLOAD_NOISE = 0.3, 8
 #: So much is harmless even in a tensor that starts at zero.
@@ -63,11 +62,9 @@ def on_grid(
         coarsest = _SPARSE * faint_size(learned, state["sparse"])
     else:
         coarsest = _COARSEST * smallness(learned.numel()) * typical_size(learned)
-    offset = round_to_grid(
-        learned, model.grid.get(name), factor * coarseness**_STEP_POWER * coarsest
-    )
+    offset = round_to_grid(learned, model.grid.get(name), factor * coarseness * coarsest)
     # A grid adds error in proportion to its step over the update's size, and uploads add a part.
-    room = max(pile.room(run, change, state, energy(learned)), _ALWAYS_ROOM)
+    room = max(pile.room(run, change, state), _ALWAYS_ROOM)
     most = min(_MAX_UPLOAD_NOISE * compression(run), room)
     state["noise"] = min(_UPLOAD_NOISE * offset.step / update_size, most)
     return offset
@@ -80,7 +77,7 @@ def smallness(size: int) -> float:
 
 def bits(coarseness: float) -> float:
     """About what an entry costs in an exchange."""
-    return float(0.4 / coarseness**_STEP_POWER)
+    return 0.4 / coarseness
 
 
 def _smoothed(state: State, key: str, value: float, span: float) -> float:

@@ -6,23 +6,26 @@ No update shows that, but unseen inputs do. So the pile is kept in proportion to
 from __future__ import annotations
 
 from fedahp_plugins import Run
+from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.start import recipe_for
 from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
-#: As shares of the start's energy. Under batch normalisation, larger weights learn more slowly.
-_OF_RANDOM, _OF_NORMALISED, _OF_TRAINED = 1.0, 0.15, 0.01
-_OF_LEARNED = 0.25
+#: As shares of the start's energy, and of what has been learned since.
+_OF_RANDOM, _OF_TRAINED, _OF_LEARNED = 1.0, 0.01, 0.25
+#: Under batch normalisation, larger weights learn more slowly.
+_WHEN_NORMALISED = 0.15
 _SHORTEST_RUN = 20
 
 
-def room(run: Run, change: Change, state: State, learned: float = 0) -> float:
+def room(run: Run, change: Change, state: State) -> float:
     """The noise that this round may add, as a multiple of its update's energy."""
+    name, most = change.slot.name, _WHEN_NORMALISED if run.layout.with_role("buffer") else 1
     if "pile" not in state:
-        start = run.quantised.base[change.slot.name]
-        random = _OF_NORMALISED if run.layout.with_role("buffer") else _OF_RANDOM
-        share = random if recipe_for(start) else _OF_TRAINED
-        state["pile"] = share * energy(start.to(change.slot.sum_dtype))
-    pile: float = compression(run) * (state["pile"] + _OF_LEARNED * learned)
+        start = run.quantised.base[name]
+        share = _OF_RANDOM if recipe_for(start) else _OF_TRAINED
+        state["pile"] = min(share, most) * energy(start.to(change.slot.sum_dtype))
+    learned = energy(peek(run.weights, name) - run.quantised.base[name]) + change.energy
+    pile: float = compression(run) * (state["pile"] + min(_OF_LEARNED, most) * learned)
     return pile / max(run.round, _SHORTEST_RUN) / change.energy

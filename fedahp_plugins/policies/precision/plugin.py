@@ -20,7 +20,7 @@ from fedahp_plugins.values import State
 _FIRST_NOISE = 0.25
 #: A rule other than the mean may amplify any error, or choose by it. So it gets this much noise in
 #: the mean, or in each update that it reads, and a grid that is this coarse.
-_NOISE_UNDER_A_RULE, _TOLERANCE_UNDER_A_RULE = 0.03, 0.03
+_NOISE_UNDER_A_RULE, _TOLERANCE_UNDER_A_RULE = 0.03, 0.12
 #: The most by which a tensor's share of the budget departs from its share of the update.
 _MAX_WEAKNESS = 4
 #: A tensor can leave the grid only while that holds back next to nothing.
