@@ -74,7 +74,7 @@ def test_the_handler_gets_the_keys_and_types_that_the_app_sent(tmp_path):
     strategy, result = run(train, initial, {"fedahp-export": str(tmp_path)})
     assert [*seen, described(result.arrays)] == [described(initial)] * 10
     for final in strategy.model, load_file(tmp_path / "model.safetensors"):
-        assert (final["b"] - values["b"]).mean() == pytest.approx(3, rel=0.1)
+        np.testing.assert_allclose(final["b"], values["b"] + 3, atol=0.2)
         for key in "a.steps", "mask", "key":
             np.testing.assert_array_equal(final[key], values[key])
 

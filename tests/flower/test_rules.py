@@ -63,12 +63,14 @@ def test_without_coding_the_result_is_flowers_own(api, name, settings):
 
 
 @pytest.mark.parametrize(
-    ("api", "name", "settings"), [*ROBUST[:2], *ROBUST[3:5], OLDER_BULYAN, FAIR[0]]
+    ("api", "name", "settings"), [*ROBUST[:5], OLDER_BULYAN, FAIR[0]]
 )
 def test_through_the_codec_it_learns_as_well_despite_a_faulty_node(api, name, settings):
     mods, kind = [first_is_faulty] * (name != "QFedAvg"), getattr(api.strategies, name)
-    runs = off_and_on(api(), kind, {}, 6, 7, mods, fraction_evaluate=0, **settings)
-    stock, ours = (score(loaded(mlp, outcome.states[6]))["loss"] for outcome, _ in runs)
+    # Krum follows one node, and here two nearly tie at first, so its early rounds say little.
+    rounds = 16 if name == "Krum" else 6
+    runs = off_and_on(api(), kind, {}, rounds, 7, mods, fraction_evaluate=0, **settings)
+    stock, ours = (score(loaded(mlp, outcome.states[rounds]))["loss"] for outcome, _ in runs)
     start = score(mlp())["loss"]
     assert start - ours > 0.9 * (start - stock) > 0
     assert runs[1][1].bytes["train"] < runs[0][1].bytes["train"] / 3
