@@ -93,14 +93,17 @@ class Rule:
         except Exception as error:
             self._error = error
             raise
-        for name, new in result.items() if self.kind != "mean" else ():
+        if self.kind == "other" and run.config.aggregation == "mean":
+            # On the user's word it reads only the mean. If it also returns that, it costs no more.
+            plain = self.needs != "mean" and _is_the_mean(result, aggregation)
+            self.needs = "nothing" if plain else "mean"
+        for name, new in result.items() if self.needs != "nothing" else ():
             if name in run.layout and self._takes(run.layout[name].role):
                 old, mean = aggregation.previous[name], aggregation.weights[name]
-                is_statistic = run.layout[name].role == "buffer"
                 # A step of the server's own can carry a variance below zero.
-                if not (is_statistic and is_positive(old) and is_positive(mean)) or is_positive(
-                    new
-                ):
+                is_buffer = run.layout[name].role == "buffer"
+                is_variance = is_buffer and is_positive(old) and is_positive(mean)
+                if not is_variance or is_positive(new):
                     aggregation.weights[name] = _like(new, old)
 
     def _takes(self, role: str) -> bool:
@@ -108,6 +111,15 @@ class Rule:
         if self.kind == "other" or role in ("trained", "frozen"):
             return True
         return role == "buffer" and not self._has_model
+
+
+def _is_the_mean(result: dict[str, Tensor], aggregation: ahp.Aggregation) -> bool:
+    """Up to the rounding of Flower's sum, which is far below any step of the rule's own."""
+    return all(
+        name in result and torch.allclose(result[name].to(mean.dtype), mean, rtol=1e-5, atol=1e-7)
+        for name, mean in aggregation.mean.items()
+        if aggregation.layout[name].role != "exact"
+    )
 
 
 def _like(new: Tensor, old: Tensor) -> Tensor:

@@ -62,9 +62,7 @@ def test_without_coding_the_result_is_flowers_own(api, name, settings):
     assert_same_run(ours, stock, 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("api", "name", "settings"), [*ROBUST[:5], OLDER_BULYAN, FAIR[0]]
-)
+@pytest.mark.parametrize(("api", "name", "settings"), [*ROBUST[:5], OLDER_BULYAN, FAIR[0]])
 def test_through_the_codec_it_learns_as_well_despite_a_faulty_node(api, name, settings):
     mods, kind = [first_is_faulty] * (name != "QFedAvg"), getattr(api.strategies, name)
     # Krum follows one node, and here two nearly tie at first, so its early rounds say little.
@@ -131,6 +129,18 @@ class Reweighting(FedAvg):
 
 def test_a_subclass_may_reweight_the_replies_and_change_the_average():
     (stock, _), (ours, _) = off_and_on(MessageApp(), Reweighting, EXACT, 3)
+    assert_same_run(ours, stock)
+
+
+def test_on_the_users_word_a_subclass_that_only_logs_costs_less():
+    class Logging(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    app, word = MessageApp(), {"fedahp-aggregation": "mean"}
+    each, mean = (app.run(app.grid(), o, 4, Logging).train_metrics[4] for o in ({}, word))
+    assert mean["fedahp-saving"] > 1.3 * each["fedahp-saving"]
+    (stock, _), (ours, _) = off_and_on(app, Reweighting, EXACT | word, 3)
     assert_same_run(ours, stock)
 
 
