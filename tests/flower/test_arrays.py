@@ -6,7 +6,7 @@ import pytest
 import torch
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, FedXgbCyclic
 from safetensors.numpy import load_file
 from sklearn.datasets import load_digits
 from sklearn.linear_model import SGDClassifier
@@ -26,9 +26,9 @@ from tests.flower.local import (
 )
 
 
-def run(train, initial, options, *model, rounds=3, mod=fedahp_mod):
+def run(train, initial, options, *model, rounds=3, kind=FedAvg):
     """`train(arrays, partition)` gives a node's arrays."""
-    app = ClientApp(mods=[mod])
+    app = ClientApp(mods=[fedahp_mod])
 
     @app.train()
     def handler(message, context):
@@ -36,7 +36,7 @@ def run(train, initial, options, *model, rounds=3, mod=fedahp_mod):
         content = {"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})}
         return Message(RecordDict(content), reply_to=message)
 
-    strategy = FedAHPStrategy(FedAvg(fraction_evaluate=0), *model, run_config=options)
+    strategy = FedAHPStrategy(kind(fraction_evaluate=0), *model, run_config=options)
     return strategy, strategy.start(LocalGrid([app] * 3), initial, rounds)
 
 
@@ -176,3 +176,12 @@ def test_a_start_that_the_nodes_hold_does_not_travel(api, has_model):
 def test_a_start_must_be_a_function():
     with pytest.raises(ahp.UsageError, match="function of the context"):
         FedAHPMod(start=mlp())
+
+
+def test_flowers_strategy_for_trees():
+    def train(_, node):
+        return ArrayRecord([np.frombuffer(b"tree %d" % node, np.uint8)])
+
+    empty = ArrayRecord([np.frombuffer(b"", np.uint8)])
+    _, result = run(train, empty, {}, rounds=1, kind=FedXgbCyclic)
+    assert result.arrays["0"].numpy().tobytes().startswith(b"tree")

@@ -34,9 +34,8 @@ ROBUST = [
     (LegacyApp, "FedMedian", {}),
     (LegacyApp, "FedTrimmedAvg", {}),
     (LegacyApp, "Krum", ONE_CLIENT),
+    (LegacyApp, "Bulyan", ONE_CLIENT | {"to_keep": 0}),
 ]
-#: Its last choice is always a tie, which the order of the replies settles.
-OLDER_BULYAN = LegacyApp, "Bulyan", ONE_CLIENT | {"to_keep": 0}
 FAIR = [(MessageApp, "QFedAvg", {"client_learning_rate": 0.2}), (LegacyApp, "QFedAvg", {})]
 
 
@@ -44,6 +43,17 @@ FAIR = [(MessageApp, "QFedAvg", {"client_learning_rate": 0.2}), (LegacyApp, "QFe
 def first_is_faulty(content, partition, _):
     if partition == 0:
         change_arrays(content, lambda state: {k: 5 * v + 1 for k, v in state.items()})
+
+
+@pytest.fixture(autouse=True)
+def older_bulyan_in_order(monkeypatch):
+    """Its last choice is a tie, settled by the order of the results, which threads make random."""
+    own = LegacyApp.strategies.Bulyan.aggregate_fit
+
+    def in_order(self, server_round, results, failures):
+        return own(self, server_round, sorted(results, key=lambda r: r[1].num_examples), failures)
+
+    monkeypatch.setattr(LegacyApp.strategies.Bulyan, "aggregate_fit", in_order)
 
 
 def off_and_on(app, kind, options, rounds, nodes=3, mods=(), **settings):
@@ -62,7 +72,7 @@ def test_without_coding_the_result_is_flowers_own(api, name, settings):
     assert_same_run(ours, stock, 1e-4)
 
 
-@pytest.mark.parametrize(("api", "name", "settings"), [*ROBUST[:5], OLDER_BULYAN, FAIR[0]])
+@pytest.mark.parametrize(("api", "name", "settings"), [*ROBUST[:5], ROBUST[-1], FAIR[0]])
 def test_through_the_codec_it_learns_as_well_despite_a_faulty_node(api, name, settings):
     mods, kind = [first_is_faulty] * (name != "QFedAvg"), getattr(api.strategies, name)
     # Krum follows one node, and here two nearly tie at first, so its early rounds say little.

@@ -105,10 +105,10 @@ def test_flowers_polling_and_a_slightly_slower_node_change_nothing(api, clock):
     def polling(partition, _):
         return 2 + (0, 0.3, 4.5)[partition]
 
-    on, off = (
-        run(api, clock, {"fedahp-stragglers": on}, (1, 1, 1.3), polling)[0] for on in (True, False)
-    )
-    torch.testing.assert_close(on.states, off.states, rtol=0, atol=0)
+    options = {"fedahp-stragglers": True}
+    uneven, sizes = run(api, clock, options, (1, 1, 1.3), polling)
+    assert sizes == [[WHOLE] * ROUNDS] * 3
+    torch.testing.assert_close(uneven.states, run(api, clock, options)[0].states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("claim", [0.0, -1.0, 1e9, float("nan"), "soon"])
