@@ -250,7 +250,7 @@ def main():
         globals()[app[part]](model, args) if part in app else None
         for part in ("trainer", "aggregator")
     )
-    extras = {"plugins": [task.PruneAfter(app.get("prune_after"))]}
+    extras = {"plugins": [task.PruneAfter(app.get("prune_after"), app.get("ratio", 0.25))]}
     if app.get("score_again"):
         extras["plugins"].append(ScoreAgain())
     if app.get("named_batches"):

@@ -65,13 +65,13 @@ def size(model):
 class PruneAfter:
     name = "prune-after"
 
-    def __init__(self, round_number):
-        self._round = round_number
+    def __init__(self, round_number, ratio=0.25):
+        self._round, self._ratio = round_number, ratio
 
     @ahp.hookimpl
     def on_round_end(self, run):
         if run.round == self._round:
-            run.prune(0.25)
+            run.prune(self._ratio)
 
 
 def sampled(seed, clients, per_round):

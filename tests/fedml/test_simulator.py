@@ -43,8 +43,8 @@ def test_own_parts_with_some_clients_end_as_the_plain_loop(simulate):
 
 @pytest.mark.parametrize("guard", [False, True])
 def test_the_last_test_is_of_the_final_model(simulate, guard):
-    """The prune follows the last round's test, and the guard undoes it."""
-    job = simulate({"guard": guard}, OWN_PARTS | {"prune_after": ROUNDS})
+    """A ruinous prune follows the last round's test, and the guard undoes it."""
+    job = simulate({"guard": guard}, OWN_PARTS | {"prune_after": ROUNDS, "ratio": 0.9})
     checksum = float(job.weights["4.weight"].double().sum())
     assert job.traced("test", "checksum")[-1] == checksum
     assert (job.traced("test", "size")[-1] == WHOLE) == guard

@@ -102,7 +102,7 @@ def test_evaluate_gets_the_mean_of_the_cohorts_local_layers():
 def test_lazy_layers_may_be_shared_or_local():
     model = nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.ReLU(), nn.Linear(16, 3))
     federation = support.federation(model, local_keys=["1.*"])
-    for _ in range(4):
+    for _ in range(8):
         assert federation.round([0, 1], support.train).uploads == 2
     assert support.accuracy(federation.site_model(0)) > 0.7
 
