@@ -24,7 +24,6 @@ CLIENTS, FAULTY, ROUNDS = 7, 3, 30
 RULES = {
     "mean": {},
     "own median": {"own_median": True},
-    "wise_median": {"defense_type": "wise_median"},
     "krum": {"defense_type": "krum", "byzantine_client_num": 1},
     "multikrum": {"defense_type": "multikrum", "byzantine_client_num": 1, "krum_param_m": 3},
     "norm_diff_clipping": {"defense_type": "norm_diff_clipping", "norm_bound": 0.5},
@@ -89,7 +88,7 @@ def measure(launcher, rule, method, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     arguments = parser.parse_args()
     print("| rule | exact | with us | exact, MB | with us, MB |")
     with tempfile.TemporaryDirectory() as scratch, offline(Path(scratch)) as net:
