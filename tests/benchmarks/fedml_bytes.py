@@ -28,7 +28,7 @@ def over_mqtt(launcher, directory, settings):
     config, brokers = directory / "job.yaml", Brokers(launcher.net, counted=True)
     config.write_text(yaml.safe_dump(settings | {"comm_args": brokers.settings}))
     programs = [launcher.start(directory, EXAMPLE / "main.py", *flags(config, r)) for r in range(3)]
-    # FedML's own clients disconnect before their farewell has left, so its server never ends.
+    # Clients end with the final model. FedML's own server can wait for their farewell in vain.
     outputs = [program.output for program in programs[1:]]
     launcher.stop_all()
     mqtt, s3 = (sum(relay.counts()) for relay in brokers.relays)

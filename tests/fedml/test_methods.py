@@ -56,9 +56,13 @@ def test_a_slow_client_in_the_simulator_trains_a_sub_model(simulate, options):
     assert job.traced("test", "accuracy")[-1] > 0.5
 
 
-def test_clients_of_about_one_speed_change_nothing(simulate):
+def test_clients_of_about_one_speed_train_the_whole_model(simulate):
     app = OWN_PARTS | {"virtual_clock": True, "seconds": {0: 1, 1: 1.1}}
-    assert_as_the_plain_loop([simulate({"stragglers": True}, app)], [[0, 1]] * ROUNDS, 2, {})
+    job = simulate({"stragglers": True}, app)
+    # The option also keeps the codec out of a subspace, so the reference must have it too.
+    unhurried = {"stragglers": True, "deadline": 1e6}
+    assert_as_the_plain_loop([job], [[0, 1]] * ROUNDS, 2, unhurried)
+    assert sizes(job) == [WHOLE] * 2 * ROUNDS
 
 
 def test_a_slow_process_trains_a_sub_model_whichever_client_it_serves(launcher, tmp_path):
