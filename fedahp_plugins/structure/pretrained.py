@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedahp_plugins.codec.layout import Layout
+from fedahp_plugins.codec.layout import Layout, Slot
 from fedahp_plugins.errors import ModelError
 from fedahp_plugins.structure.shapes import owners
 
@@ -77,36 +77,42 @@ class _Save:
         model = copy.copy(self._model)
         state = options.pop("state_dict", None) or model.state_dict()
         if _is_a(model, "PeftModel"):
-            shapes = _adapter_shapes(model)
+            _refuse_a_pruned_base(model)
+            shapes = _whole_shapes(model)
         else:
             model.config = _config_for(model, state)
-            shapes = _shapes(model, model.config)
+            shapes = _shapes(model, model.config) or _whole_shapes(model)
         return model.save_pretrained(
             *arguments, state_dict=_padded(model, state, shapes), **options
         )
 
 
-def _adapter_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    shapes = {}
-    for key, layer, leaf in owners(model):
-        if slot := vars(layer).get(_SLOTS, {}).get(leaf):
-            if slot.role == "frozen" and slot.kept:
-                raise ModelError(
-                    f"The frozen '{key}' was pruned, so these adapters no longer fit the original "
-                    "model. Save model.merge_and_unload() instead."
-                )
-            shapes[key] = slot.full_shape
-    return shapes
+def _slots(model: nn.Module) -> dict[str, Slot]:
+    found = {key: vars(layer).get(_SLOTS, {}).get(leaf) for key, layer, leaf in owners(model)}
+    return {key: slot for key, slot in found.items() if slot}
+
+
+def _whole_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {key: slot.full_shape for key, slot in _slots(model).items()}
+
+
+def _refuse_a_pruned_base(model: nn.Module) -> None:
+    for key, slot in _slots(model).items():
+        if slot.role == "frozen" and slot.kept:
+            raise ModelError(
+                f"The frozen '{key}' was pruned, so these adapters no longer fit the original "
+                "model. Save model.merge_and_unload() instead."
+            )
 
 
 def _padded(
     model: nn.Module, state: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Tensor]:
-    padded = dict(state)
-    for key, layer, leaf in owners(model):
-        if key in state and key in shapes and state[key].shape != shapes[key]:
-            slot = vars(layer).get(_SLOTS, {}).get(leaf)
-            kept = slot and {d: k for d, k in slot.kept.items() if k.sum() == shapes[key][d]}
+    padded, slots = dict(state), _slots(model)
+    for key in state.keys() & shapes.keys():
+        if state[key].shape != shapes[key]:
+            slot = slots.get(key)
+            kept = {d: k for d, k in slot.kept.items() if k.sum() == shapes[key][d]} if slot else {}
             if not slot or replace(slot, kept=kept).shape != shapes[key]:
                 raise ModelError(
                     f"The config has no field for the shape of '{key}', and only the server's "

@@ -1,11 +1,12 @@
 """An export runs without us, takes the sizes that the model does, and never costs a result."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from safetensors import safe_open
@@ -86,17 +87,6 @@ def test_the_program_takes_other_sizes(build, tmp_path):
     assert not any(x.any() for x in program.example_inputs[0])
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_program_becomes_onnx_with_its_sizes_still_free(tmp_path):
-    model, example, (other,) = images()
-    ahp.export_model(model, example, tmp_path)
-    program = torch.export.load(tmp_path / "model.pt2")
-    torch.onnx.export(program, f=tmp_path / "model.onnx", dynamo=True)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    (output,) = session.run(None, {session.get_inputs()[0].name: other.numpy()})
-    torch.testing.assert_close(torch.from_numpy(output), model(other))
-
-
 @pytest.mark.parametrize("as_list", [False, True])
 def test_arrays_are_saved_without_a_program(as_list, tmp_path):
     (tmp_path / "model.pt2").write_bytes(b"of an older model")
@@ -144,3 +134,12 @@ def test_frozen_local_weights_are_exported(tmp_path):
     model[0].requires_grad_(False)
     mark_untrained(model, ["0.weight", "0.bias"])
     assert export_or_warn(model, None, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_page_on_exports_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (Path(__file__).parents[2] / "docs/export.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+    torch.testing.assert_close(torch.from_numpy(names["logits"]), names["model"](names["images"]))
