@@ -1,7 +1,7 @@
 """Share a cut among the groups: the channels that are worth least for their cost go first.
 
-A model is worth the weighted sum, over its groups, of the log of the importance that each has left.
-Were a group's channels all alike, that would be AdaPruneFL's sum of log p.
+A group's harm is one over the share of its importance that is left. AdaPruneFL's gentler log would
+starve one side of a layer, whose cost is a product, and such a model learns slowly.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ from fedahp_plugins.policies.costs import Floats, costs_of
 #: Wide layers keep a multiple of this many channels, which vector units and GPUs run best.
 _ALIGNMENT, _ALIGN_FROM = 8, 64
 _STEPS_PER_GROUP = 32
+_TINY = 1e-300
 #: What a Hugging Face config cannot say is saved padded, so it goes only when the rest is thin.
-_UNSAID_WEIGHT = 4.0
+_UNSAID_WEIGHT = 16.0
+#: Several layers write a trunk, and all later ones read it.
+_TRUNK_WEIGHT = 3.0
 
 
 def least_widths(run: Run, ratio: float) -> dict[str, int]:
@@ -37,8 +40,16 @@ def widths_that_save(
     names, fields = list(run.kept), run.channels.fields
     start = np.array([len(alive) for alive in run.kept.values()])
     ranked = [np.sort(importance**2)[::-1] for importance in run.importance().values()]
-    worth = [np.log(np.cumsum(energy) + 1e-300) for energy in ranked]
-    weights = shares.weights * [_UNSAID_WEIGHT if fields and n not in fields else 1 for n in names]
+    had = start / [run.channels.groups[name].width for name in names]
+    worth = [
+        -(energy.sum() + _TINY) / (np.cumsum(energy) + _TINY) / share
+        for energy, share in zip(ranked, had, strict=True)
+    ]
+    weights = [
+        (_TRUNK_WEIGHT if name in run.channels.trunks else 1)
+        * (_UNSAID_WEIGHT if fields and name not in fields else 1)
+        for name in names
+    ]
     together: dict[str, list[int]] = {}
     for index, name in enumerate(names):
         together.setdefault(fields.get(name, name), []).append(index)

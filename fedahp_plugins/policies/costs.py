@@ -13,7 +13,7 @@ Floats = NDArray[np.float64]
 
 #: Each step reads and writes every weight, which in small batches takes as long as so many FLOPs.
 FLOPS_PER_WEIGHT = 2
-#: A trunk's width is worth this many times a branch's.
+#: In a sub-model, a trunk's width is worth this many times a branch's.
 TRUNK_WEIGHT = 30.0
 
 

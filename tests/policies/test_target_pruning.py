@@ -30,10 +30,10 @@ def said(reports, kind):
 @pytest.mark.parametrize("size", ["flops", "parameters"])
 @pytest.mark.parametrize("method", ["fedahp", "fedavg", "fedahp-paper"])
 def test_the_target_is_met_early_with_no_score(size, method):
-    run, whole, reports = play(16, method=method, num_rounds=16, **{f"target_{size}": 0.3})
+    run, whole, reports = play(32, method=method, num_rounds=32, **{f"target_{size}": 0.3})
     shares = [getattr(report, size) / getattr(whole, size) for report in reports]
     assert shares[2] > 0.3 >= shares[3] == shares[-1] > 0.28
-    assert support.accuracy(run.finish()) > 0.75
+    assert support.accuracy(run.finish()) > 0.8
     assert "cannot tell what that cost" in said(reports, "target")[0].message
 
 
@@ -97,9 +97,9 @@ def test_channels_that_do_nothing_go_first():
     assert set(run.kept["2"]) >= set(range(8))
 
 
-def test_branches_are_cut_before_the_trunk_that_they_add_to():
+def test_a_branch_is_cut_more_than_the_trunk_that_it_adds_to_and_neither_starves():
     model = support.server(support.Residual(), target_flops=0.3, num_rounds=1).model
-    assert model.stem.out_features == 128 > 4 * model.branch[0].out_features - 32
+    assert 2 < model.stem.out_features / model.branch[0].out_features < 4
 
 
 def test_a_hugging_face_model_is_as_small_after_from_pretrained(tmp_path):
