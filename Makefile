@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # What also runs beside FedML, on numpy 1.26. The model zoo needs libraries that FedML does not.
-CORE_TESTS := tests/core tests/policies tests/codec tests/structure --deselect \
-	tests/structure/test_models.py::test_the_models_that_users_bring
+CORE_TESTS := tests/core tests/policies tests/codec tests/structure \
+	--ignore=tests/structure/test_pretrained.py \
+	--deselect tests/structure/test_models.py::test_the_models_that_users_bring
 
 .PHONY: demo test test-main lint
 

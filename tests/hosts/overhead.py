@@ -22,7 +22,7 @@ MODELS = {
 }
 HEADING = "| model | method | ms a round | our core | storing clients | adapter and host |"
 _CALLS = [
-    ("core", ahp.Server, ("begin_round", "send", "receive", "end_round")),
+    ("core", ahp.Server, ("begin_round", "send", "receive", "aggregate", "end_round")),
     ("core", ahp.Client, ("receive", "send")),
     ("storing", ahp.Client, ("to_bytes", "from_bytes")),
 ]

@@ -13,7 +13,7 @@ from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: As shares of the start's energy, and of what has been learned since.
-_OF_RANDOM, _OF_TRAINED, _OF_LEARNED = 1.0, 0.01, 0.25
+_OF_RANDOM, _OF_TRAINED, _OF_LEARNED = 1.0, 0.01, 0.05
 #: Under batch normalisation, larger weights learn more slowly.
 _WHEN_NORMALISED = 0.15
 _SHORTEST_RUN = 20
@@ -27,5 +27,5 @@ def room(run: Run, change: Change, state: State) -> float:
         share = _OF_RANDOM if recipe_for(start) else _OF_TRAINED
         state["pile"] = min(share, most) * energy(start.to(change.slot.sum_dtype))
     learned = energy(peek(run.weights, name) - run.quantised.base[name]) + change.energy
-    pile: float = compression(run) * (state["pile"] + min(_OF_LEARNED, most) * learned)
+    pile: float = compression(run) * (state["pile"] + _OF_LEARNED * learned)
     return pile / max(run.round, _SHORTEST_RUN) / change.energy
