@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedahp_plugins.codec.batches import (
+    Prior,
+    read_quantised,
+    read_values,
+    write_quantised,
+    write_values,
+)
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
 from fedahp_plugins.codec.grid import regrid
 from fedahp_plugins.codec.layout import Layout, Slot
 from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.codec.packing import pack, unpack
 from fedahp_plugins.codec.start import checksum, draw
-from fedahp_plugins.codec.tensors import (
-    Quantised,
-    read_exact,
-    read_palette,
-    read_quantised,
-    write_exact,
-    write_palette,
-    write_quantised,
-)
+from fedahp_plugins.codec.tensors import Quantised, read_palette, write_palette
 from fedahp_plugins.errors import MessageError
 
 
@@ -39,6 +37,8 @@ class _Base(IntEnum):
     DRAWN = 2
     HELD = 3
     ABSENT = 4
+    #: Known, but for positions that a prune had taken.
+    GROWN = 5
 
 
 class Offset(IntEnum):
@@ -63,23 +63,15 @@ class Known:
 
 def write_model(new: QuantisedModel, known: Known, coded: bool, hurry: bool = False) -> bytes:
     """Unless `coded`, values travel plain."""
-    writer = Writer(hurry)
+    writer, layout = Writer(hurry), new.layout
     writer.choice(known.walk, 3)
-    for name, slot in new.layout.items():
-        _write_base(writer, new, slot, known, coded)
-        if name not in new.grid:
-            writer.choice(Offset.NONE, 3)
-        elif name in known.grid:
-            writer.choice(Offset.FROM_HELD, 3)
-            guess = partial(_guess, known.grid[name], known.layout[name], slot)
-            write_quantised(writer, new.grid[name], guess)
-        else:
-            writer.choice(Offset.WHOLE, 3)
-            write_quantised(writer, new.grid[name])
-        if known.walk == Offset.WHOLE:
-            writer.choice(name in new.walk, 2)
-            if name in new.walk:
-                write_quantised(writer, new.walk[name])
+    _write_bases(writer, new, known, coded)
+    names = writer.among(layout, new.grid)
+    builds = writer.among(names, known.grid)
+    priors = {name: _prior(known.grid[name], known.layout[name], layout[name]) for name in builds}
+    write_quantised(writer, [new.grid[name] for name in names], [*map(priors.get, names)])
+    if known.walk == Offset.WHOLE:
+        write_quantised(writer, [new.walk[n] for n in writer.among(layout, new.walk)])
     return writer.finish()
 
 
@@ -87,96 +79,105 @@ def read_model(
     body: bytes | memoryview, layout: Layout, held: QuantisedModel, start: Mapping[str, Tensor]
 ) -> QuantisedModel:
     reader, new = Reader(body), QuantisedModel(layout)
+
+    def offsets(names: list[str], priors: dict[str, Prior]) -> Iterator[tuple[str, Quantised]]:
+        shapes = [layout[name].real_shape for name in names]
+        return zip(names, read_quantised(reader, shapes, [*map(priors.get, names)]), strict=True)
+
     walk = reader.choice(3)
-    for name, slot in layout.items():
-        _read_base(reader, new, slot, held, start)
-        if (grid := reader.choice(3)) == Offset.FROM_HELD:
-            guess = partial(_guess, held.grid[name], held.layout[name], slot)
-            new.grid[name] = read_quantised(reader, slot.real_shape, guess)
-        elif grid == Offset.WHOLE:
-            new.grid[name] = read_quantised(reader, slot.real_shape)
-        if walk == Offset.WHOLE and reader.choice(2):
-            new.walk[name] = read_quantised(reader, slot.real_shape)
-        elif walk == Offset.FROM_HELD and name in held.walk:
-            old = held.walk[name]
-            new.walk[name] = Quantised(old.step, held.layout[name].move(old.integers, slot))
+    _read_bases(reader, new, held, start)
+    names = reader.among(layout)
+    priors = {n: _prior(held.grid[n], held.layout[n], layout[n]) for n in reader.among(names)}
+    new.grid.update(offsets(names, priors))
+    if walk == Offset.WHOLE:
+        new.walk.update(offsets(reader.among(layout), {}))
+    elif walk == Offset.FROM_HELD:
+        for name, old in held.walk.items():
+            new.walk[name] = Quantised(old.step, held.layout[name].move(old.integers, layout[name]))
     return new
 
 
-def _guess(held: Quantised, old: Slot, slot: Slot, step: float) -> Tensor:
-    return old.move(regrid(held, step), slot)
+def _prior(held: Quantised, old: Slot, slot: Slot) -> Prior:
+    return Prior(held.step, lambda step: old.move(regrid(held, step), slot))
 
 
-def _write_base(writer: Writer, new: QuantisedModel, slot: Slot, known: Known, coded: bool) -> None:
+def _coding(new: QuantisedModel, slot: Slot, known: Known) -> _Base:
     name, recipe = slot.name, new.recipes.get(slot.name)
     if name not in new.base:
-        writer.choice(_Base.ABSENT, 5)
-    elif name in known.bases and known.layout[name].covers(slot):
-        writer.choice(_Base.KNOWN, 5)
-    elif isinstance(recipe, list):
-        writer.choice(_Base.DRAWN, 5)
-        writer.number(len(packed := pack(recipe, single_floats=True)))
-        writer.raw(np.frombuffer(packed, np.uint8), compress=False)
-    elif recipe is not None and name in known.start:
-        writer.choice(_Base.HELD, 5)
-        writer.field(recipe, 32)
-    elif name in known.bases:
-        writer.choice(_Base.KNOWN, 5)
-        _write_values(writer, new.base[name][_lacking(known.layout[name], slot)], coded)
-    else:
-        writer.choice(_Base.SENT, 5)
-        _write_values(writer, new.base[name], coded)
+        return _Base.ABSENT
+    if name in known.bases and known.layout[name].covers(slot):
+        return _Base.KNOWN
+    if isinstance(recipe, list):
+        return _Base.DRAWN
+    if recipe is not None and name in known.start:
+        return _Base.HELD
+    return _Base.GROWN if name in known.bases else _Base.SENT
 
 
-def _read_base(
-    reader: Reader,
-    new: QuantisedModel,
-    slot: Slot,
-    held: QuantisedModel,
-    start: Mapping[str, Tensor],
+def _write_bases(writer: Writer, new: QuantisedModel, known: Known, coded: bool) -> None:
+    codings, values = [_coding(new, slot, known) for slot in new.layout.values()], {}
+    writer.integers(np.array(codings))
+    for (name, slot), coding in zip(new.layout.items(), codings, strict=True):
+        recipe = new.recipes.get(name)
+        if coding == _Base.DRAWN:
+            writer.number(len(packed := pack(recipe, single_floats=True)))
+            writer.raw(np.frombuffer(packed, np.uint8), compress=False)
+        elif coding == _Base.HELD and isinstance(recipe, int):
+            writer.field(recipe, 32)
+        elif coding == _Base.GROWN:
+            values[name] = new.base[name][_lacking(known.layout[name], slot)]
+        elif coding == _Base.SENT:
+            values[name] = new.base[name]
+    for name in writer.among(values, {n for n, t in values.items() if t.dtype == torch.bfloat16}):
+        write_palette(writer, values.pop(name))
+    write_values(writer, list(values.values()), coded)
+
+
+def _read_bases(
+    reader: Reader, new: QuantisedModel, held: QuantisedModel, start: Mapping[str, Tensor]
 ) -> None:
-    name, coding = slot.name, reader.choice(5)
-    if coding == _Base.KNOWN:
-        old = held.layout[name]
-        new.base[name] = old.move(held.base[name], slot)
-        if name in held.recipes:
-            new.recipes[name] = held.recipes[name]
-        if not old.covers(slot):
-            lacking = _lacking(old, slot)
-            part = _read_values(reader, slot, (int(lacking.sum()),))
-            new.base[name] = new.base[name].to(part.dtype).masked_scatter(lacking, part)
-    elif coding == _Base.SENT:
-        new.base[name] = _read_values(reader, slot, slot.shape)
-    elif coding == _Base.DRAWN:
-        if (length := reader.number()) > 64 + 9 * slot.full_shape[0]:
-            raise damaged("a recipe is too long")
-        recipe = new.recipes[name] = unpack(reader.raw(length, np.dtype("u1")).tobytes())
-        new.base[name] = slot.unpruned.move(draw(recipe, slot.full_shape), slot)
-    elif coding == _Base.HELD:
-        wanted = new.recipes[name] = reader.field(32)
-        if name not in start or checksum(name, start[name]) != wanted:
-            raise LacksStart(
-                f"The download builds on starting weights, but this client's '{name}' is absent "
-                "or differs. Skip it: the next one brings them. To save those bytes, give the "
-                "client the server's own, as Client(start=weights)."
-            )
-        own = start[name].to("cpu", slot.work_dtype, copy=True)
-        new.base[name] = slot.unpruned.move(own, slot)
+    layout, bases = new.layout, {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for (name, slot), code in zip(
+        layout.items(), reader.integers(len(layout)).tolist(), strict=True
+    ):
+        if (coding := _Base(code)) in (_Base.KNOWN, _Base.GROWN):
+            bases[name] = held.layout[name].move(held.base[name], slot)
+            if name in held.recipes:
+                new.recipes[name] = held.recipes[name]
+            if coding == _Base.GROWN:
+                shapes[name] = (int(_lacking(held.layout[name], slot).sum()),)
+        elif coding == _Base.SENT:
+            shapes[name] = slot.shape
+        elif coding == _Base.DRAWN:
+            if (length := reader.number()) > 64 + 9 * slot.full_shape[0]:
+                raise damaged("a recipe is too long")
+            recipe = new.recipes[name] = unpack(reader.raw(length, np.dtype("u1")).tobytes())
+            bases[name] = slot.unpruned.move(draw(recipe, slot.full_shape), slot)
+        elif coding == _Base.HELD:
+            wanted = new.recipes[name] = reader.field(32)
+            bases[name] = _own(start, slot, wanted)
+    values = {name: read_palette(reader, shapes.pop(name)) for name in reader.among(shapes)}
+    dtypes = [layout[name].work_dtype for name in shapes]
+    values |= zip(shapes, read_values(reader, list(shapes.values()), dtypes), strict=True)
+    for name, slot in layout.items():
+        if name in bases and name in values:
+            lacking, part = _lacking(held.layout[name], slot), values[name]
+            new.base[name] = bases[name].to(part.dtype).masked_scatter(lacking, part)
+        elif name in bases or name in values:
+            new.base[name] = bases[name] if name in bases else values[name]
+
+
+def _own(start: Mapping[str, Tensor], slot: Slot, wanted: int) -> Tensor:
+    name = slot.name
+    if name not in start or checksum(name, start[name]) != wanted:
+        raise LacksStart(
+            f"The download builds on starting weights, but this client's '{name}' is absent "
+            "or differs. Skip it: the next one brings them. To save those bytes, give the "
+            "client the server's own, as Client(start=weights)."
+        )
+    return slot.unpruned.move(start[name].to("cpu", slot.work_dtype, copy=True), slot)
 
 
 def _lacking(old: Slot, slot: Slot) -> Tensor:
     return ~old.move(torch.ones(old.shape, dtype=torch.bool), slot)
-
-
-def _write_values(writer: Writer, tensor: Tensor, compress: bool) -> None:
-    writer.choice(tensor.dtype == torch.bfloat16, 2)
-    if tensor.dtype == torch.bfloat16:
-        write_palette(writer, tensor)
-    else:
-        write_exact(writer, tensor, compress)
-
-
-def _read_values(reader: Reader, slot: Slot, shape: tuple[int, ...]) -> Tensor:
-    if reader.choice(2):
-        return read_palette(reader, shape)
-    return read_exact(reader, slot.work_dtype, shape)

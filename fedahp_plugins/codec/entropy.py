@@ -6,7 +6,9 @@ arrays and raw tensors go to zstd instead, which is far faster for each symbol.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Container
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -61,6 +63,11 @@ class Writer(BitWriter):
             mostly_set = 2 * int(np.count_nonzero(flags)) > flags.size
             self.field(mostly_set, 1)
             self.positions((flags.ravel() != mostly_set).nonzero()[0], flags.size)
+
+    def among(self, names: Collection[str], chosen: Container[str]) -> list[str]:
+        """Which of `names`, that the reader has too, are `chosen`. Gives those, in order."""
+        self.flags(np.array([name in chosen for name in names], bool))
+        return [name for name in names if name in chosen]
 
     def sparse(self, array: Sparse, base: Ints | None = None) -> None:
         """If the array is a change to `base`, most of it leads back to zero, which saves signs."""
@@ -131,6 +138,9 @@ class Reader(BitReader):
         flags = np.full(size, mostly_set)
         flags[self.positions(size)[0]] = not mostly_set
         return flags
+
+    def among(self, names: Collection[str]) -> list[str]:
+        return list(compress(names, self.flags(len(names)).tolist()))
 
     def sparse(self, size: int, base: Ints | None = None) -> Sparse:
         positions, bulk = self.positions(size)

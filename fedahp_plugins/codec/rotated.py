@@ -9,10 +9,12 @@ The rotation and the rescaling are those of DRIVE and EDEN (Vargaftik et al., 20
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
@@ -23,7 +25,6 @@ from fedahp_plugins.codec.tensors import (
     reach,
     read_exact,
     read_step,
-    round_step,
     typical_size,
     write_exact,
     write_step,
@@ -50,9 +51,18 @@ class Rotations:
             bits = np.random.PCG64([self._seed, block]).random_raw(3 * block) & np.uint64(1)
             signs = torch.from_numpy(1 - 2 * bits.astype(np.float32)).view(3, block)
             # One Hadamard stage would turn a lone spike into equal values, all rounded to zero.
-            first, second, third = (_hadamard(block) * row for row in signs)
-            self._made[block] = first @ second @ third * block**-1.5
+            matrix = _hadamard(block) * signs[2]
+            for row in signs[1], signs[0]:
+                matrix = _transformed(matrix.mul_(row[:, None]))
+            self._made[block] = matrix.mul_(block**-1.5)
         return self._made[block]
+
+
+def _transformed(matrix: Tensor) -> Tensor:
+    """Hadamard's matrix times this one, by way of its two small Kronecker factors."""
+    inner, size = min(len(matrix), 16), len(matrix)
+    half_done = _hadamard(inner) @ matrix.view(-1, inner, size)
+    return (_hadamard(size // inner) @ half_done.view(-1, inner * size)).view(size, size)
 
 
 @cache
@@ -75,7 +85,7 @@ def write_rotated(
     if mask is not None:
         vector = _compact(vector, _crop(_as_matrix(mask).to(delta.device), rows, columns))
     if len(vector):
-        _write_vector(writer, vector, noise, rotations)
+        write_vector(writer, vector, noise, rotations)
 
 
 def read_rotated(
@@ -87,11 +97,11 @@ def read_rotated(
     )
     live = (int(rows.sum()), int(columns.sum()))
     if mask is None:
-        matrix = _read_vector(reader, math.prod(live), rotations).view(live)
+        matrix = read_vector(reader, math.prod(live), rotations).view(live)
     else:
         places = np.flatnonzero(_crop(_as_matrix(mask), rows, columns).numpy())
         matrix = torch.zeros(live, dtype=torch.float32)
-        matrix.view(-1).numpy()[places] = _read_vector(reader, len(places), rotations).numpy()
+        matrix.view(-1).numpy()[places] = read_vector(reader, len(places), rotations).numpy()
     for dim, keep in (1, columns), (0, rows):
         if not keep.all():
             grown = (len(keep), matrix.shape[1]) if dim == 0 else (len(matrix), len(keep))
@@ -121,85 +131,89 @@ def _compact(vector: Tensor, mask: Tensor) -> Tensor:
     return vector[mask.reshape(-1)]
 
 
-def _write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotations) -> None:
+def write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotations) -> None:
     unit = typical_size(vector) or 1.0
     rotation = rotations.for_length(len(vector)).to(vector.device)
+    block, starts = len(rotation), range(0, len(vector), CHUNK)
     outliers = _outliers(vector, unit)
     writer.positions(outliers, len(vector))
-    write_exact(writer, vector[torch.from_numpy(outliers)].bfloat16())
+    if len(outliers):
+        write_exact(writer, vector[torch.from_numpy(outliers)].bfloat16())
 
-    def blocks(start: int, length: int) -> Tensor:
-        """The blocks from entry `start` on, less their outliers."""
-        part = (vector[start : start + length] / unit).float()
-        first, last = np.searchsorted(outliers, (start, start + length))
+    @lru_cache(1)
+    def blocks(start: int) -> Tensor:
+        """Those of the chunk that starts here, less their outliers."""
+        part = (vector[start : start + CHUNK] / unit).float()
+        first, last = outliers.searchsorted((start, start + CHUNK))
         if first < last:
             part[torch.from_numpy(outliers[first:last] - start)] = 0
-        short = -len(part) % len(rotation)
-        return (pad(part, (0, short)) if short else part).view(-1, len(rotation))
+        short = -len(part) % block
+        return (pad(part, (0, short)) if short else part).view(-1, block)
 
-    starts = range(0, len(vector), CHUNK)
-    norms = torch.cat([torch.linalg.vector_norm(blocks(s, CHUNK), dim=1) for s in starts])
-    norms.clamp_(min=1e-20)
-    fine = noise < _FINE_LEVELS_BELOW_NOISE
-    levels = (norms.max() / norms).log2().clamp(max=_OCTAVES).mul(_LEVELS_PER_OCTAVE[fine]).round()
+    lengths = torch.cat([torch.linalg.vector_norm(blocks(s), dim=1) for s in starts])
+    norms = lengths.clamp_(min=1e-20).cpu().numpy().astype(np.float64)
+    fine, top = noise < _FINE_LEVELS_BELOW_NOISE, int(norms.argmax())
+    levels = np.rint(np.minimum(np.log2(norms[top] / norms), _OCTAVES) * _LEVELS_PER_OCTAVE[fine])
     # A short vector may have nothing large enough to survive the rounding.
-    strongest = blocks(int(norms.argmax()) * len(rotation), len(rotation))
-    peak = float((strongest @ rotation.T).abs().max() / norms.max())
-    step = min(step_for(noise) / math.sqrt(len(rotation)), peak / 0.51 or math.inf)
-    integers = norms.new_empty(
-        (len(norms), len(rotation)), dtype=torch.int8 if step > 0.01 else torch.int32
-    )
-    overlaps = torch.empty_like(norms)
+    chunk, row = divmod(top, CHUNK // block)
+    peak = reach(rotation @ blocks(chunk * CHUNK)[row]) / norms[top]
+    step = min(step_for(noise) / math.sqrt(block), peak / 0.51 or math.inf)
+    integers = np.empty((len(norms), block), np.int8 if step > 0.01 else np.int32)
+    overlaps = np.empty(len(norms))
     for start in starts:
-        rows = slice(start // len(rotation), (start + CHUNK) // len(rotation))
-        rotated = (blocks(start, CHUNK) @ rotation.T).div_(norms[rows, None] * step)
-        integers[rows] = rounded = rotated.round()
-        overlaps[rows] = torch.linalg.vecdot(rounded, rotated)
+        rows = slice(start // block, (start + CHUNK) // block)
+        rotated = (blocks(start) @ rotation.T).div_(lengths[rows, None] * step)
+        rounded = rotated.round()
+        torch.from_numpy(integers[rows]).copy_(rounded)
+        overlaps[rows] = rotated.mul_(rounded).sum(1).cpu().numpy()
     # The gain makes the decoded vector's projection on the true one exactly right.
-    overlap = float((overlaps * _scales(levels, fine) * norms).sum()) * step
-    write_step(writer, round_step(unit * float(norms.square().sum()) / overlap if overlap else 0))
+    overlap = (overlaps * _scales(levels, fine)).dot(norms) * step
+    write_step(writer, unit * norms.dot(norms) / overlap if overlap else 0)
     writer.choice(fine, 2)
-    writer.integers(np.diff(levels.int().cpu().numpy(), prepend=0))
-    writer.sparse(Sparse.of(integers.cpu().numpy().ravel()))
+    levels[1:] -= levels[:-1]
+    writer.integers(levels.astype(np.int32))
+    writer.sparse(Sparse.of(integers))
 
 
 def _outliers(vector: Tensor, unit: float) -> Ints:
     found = [
-        np.flatnonzero(((part / unit).abs_() > _OUTLIER).cpu().numpy()) + number * CHUNK
-        for number, part in enumerate(vector.split(CHUNK))
-        if reach(part) > _OUTLIER * unit
+        np.flatnonzero(((part / unit).abs_() > _OUTLIER).cpu().numpy()) + start
+        for start in range(0, len(vector), CHUNK)
+        if reach(part := vector[start : start + CHUNK]) > _OUTLIER * unit
     ]
     return np.concatenate([np.empty(0, np.int64), *found])
 
 
-def _read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
+def read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
     if not length:
         return torch.zeros(0, dtype=torch.float32)
     rotation = rotations.for_length(length)
-    count = -(-length // len(rotation))
-    places = torch.from_numpy(reader.positions(length)[0])
-    outliers = read_exact(reader, torch.bfloat16, (len(places),))
+    block, places = len(rotation), reader.positions(length)[0]
+    outliers = read_exact(reader, torch.bfloat16, (len(places),)) if len(places) else None
     gain, fine = read_step(reader), bool(reader.choice(2))
-    levels = torch.from_numpy(np.cumsum(reader.integers(count), dtype=np.int64))
+    levels = reader.integers(-(-length // block)).cumsum(dtype=np.int64)
     if levels.min() < 0:
         raise damaged("a block's scale is out of range")
-    integers = reader.sparse(count * len(rotation))
-    blocks, rows = map(torch.from_numpy, np.divmod(integers.positions, len(rotation)))
+    integers = reader.sparse(len(levels) * block)
+    starts = integers.positions.searchsorted(np.arange(0, integers.size, block))
     # Rotating back is a weighted sum of a few rows for each block: far less work than a product.
-    vector = embedding_bag(
-        rows,
+    blocks = embedding_bag(
+        torch.from_numpy(integers.positions & block - 1),
         rotation,
-        torch.searchsorted(blocks, torch.arange(count)),
+        torch.from_numpy(starts),
         mode="sum",
-        per_sample_weights=(gain * _scales(levels, fine))[blocks]
-        * torch.from_numpy(integers.values),
-    ).view(-1)[:length]
-    vector[places] = outliers.float()
+        per_sample_weights=torch.from_numpy(integers.values.astype(np.float32)),
+    )
+    scales = torch.from_numpy((gain * _scales(levels, fine)).astype(np.float32))
+    vector = blocks.mul_(scales[:, None]).view(-1)[:length]
+    if outliers is not None:
+        vector[torch.from_numpy(places)] = outliers.float()
     return vector
 
 
-def _scales(levels: Tensor, fine: bool) -> Tensor:
-    return torch.exp2(-levels.float() / _LEVELS_PER_OCTAVE[fine])
+def _scales(levels: NDArray[Any], fine: bool) -> NDArray[np.float64]:
+    scales: NDArray[np.float64] = np.exp2(levels / -_LEVELS_PER_OCTAVE[fine])
+    return scales
 
 
 def step_for(noise: float) -> float:
@@ -209,7 +223,7 @@ def step_for(noise: float) -> float:
 
 
 @cache
-def _noise_table() -> tuple[list[float], list[float]]:
+def _noise_table() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     steps = np.linspace(0.5, 7, 66).tolist()
     noises = []
     for step in steps:
@@ -217,4 +231,4 @@ def _noise_table() -> tuple[list[float], list[float]]:
         overlap = sum(math.exp(-edge * edge / 2) for edge in edges) * math.sqrt(2 / math.pi)
         energy = sum((2 * k + 1) * math.erfc(edge / math.sqrt(2)) for k, edge in enumerate(edges))
         noises.append(energy / overlap**2 - 1)
-    return steps, noises
+    return np.array(steps), np.array(noises)

@@ -19,7 +19,15 @@ from torch import Tensor
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
 from fedahp_plugins.codec.layout import Layout, Slot
 from fedahp_plugins.codec.rotated import step_for
-from fedahp_plugins.codec.tensors import CHUNK, Quantised, narrow, reach, read_step, write_step
+from fedahp_plugins.codec.tensors import (
+    CHUNK,
+    Quantised,
+    coprime_from,
+    narrow,
+    reach,
+    read_step,
+    write_step,
+)
 
 #: float32 holds every integer below this with a bit to spare.
 _MAX_INTEGER = 1 << 23
@@ -65,11 +73,7 @@ class Subspace:
 
 
 def width_for(size: int, ratio: float) -> int:
-    """About size / ratio, but sharing no factor with it: else a coordinate keeps to one column."""
-    width = math.ceil(size / ratio)
-    while math.gcd(width, size) > 1:
-        width += 1
-    return width
+    return coprime_from(math.ceil(size / ratio), size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,8 +134,7 @@ def _extent(walk: Quantised | None, moves: Sequence[Move]) -> float:
 
 def write_moves(layout: Layout, moves: dict[str, Move]) -> bytes:
     writer = Writer()
-    writer.flags(np.array([name in moves for name in layout]))
-    for move in (moves[name] for name in layout if name in moves):
+    for move in (moves[name] for name in writer.among(layout, moves)):
         writer.number(move.subspace.width)
         write_step(writer, move.unit)
         writer.number(move.multiple)
@@ -141,12 +144,11 @@ def write_moves(layout: Layout, moves: dict[str, Move]) -> bytes:
 
 def read_moves(data: bytes, layout: Layout, run_seed: int, round_number: int) -> dict[str, Move]:
     reader, moves = Reader(data), {}
-    for slot, moved in zip(layout.values(), reader.flags(len(layout)), strict=True):
-        if moved:
-            subspace = read_subspace(reader, slot, run_seed, round_number)
-            unit, multiple = read_step(reader), reader.number()
-            integers = torch.from_numpy(reader.integers(subspace.width))
-            moves[slot.name] = Move(subspace, unit, multiple, integers)
+    for name in reader.among(layout):
+        subspace = read_subspace(reader, layout[name], run_seed, round_number)
+        unit, multiple = read_step(reader), reader.number()
+        integers = torch.from_numpy(reader.integers(subspace.width))
+        moves[name] = Move(subspace, unit, multiple, integers)
     return moves
 
 

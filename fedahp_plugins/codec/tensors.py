@@ -1,9 +1,9 @@
-"""Tensors in a coded stream: exact, from a palette, or as integers times a step."""
+"""A tensor in a coded stream, exact or from a palette; and whole numbers of steps."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
-from fedahp_plugins.codec.numbers import Ints
 from fedahp_plugins.codec.packing import bits_dtype, from_bits, to_bits
 
 #: Large tensors are worked on in parts of this size, so that temporaries stay small.
 CHUNK = 1 << 18
+#: Tensors up to this size are coded together.
+SMALL = 2048
 _SAMPLE_SIZE = 4096
 _BUFFER_BITS_DROPPED = 8
-#: From a step, the integers that a tensor is likely to have on it.
-Guess = Callable[[float], Tensor]
+_INFINITE_STEP = 0x7F80
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,45 +35,28 @@ class Quantised:
 
 def round_step(step: float) -> float:
     """The nearest number that a bfloat16 holds."""
-    return torch.tensor(step, dtype=torch.float64).clamp(max=1e38).bfloat16().item()
+    return step_of_code(code_of_step(step))
 
 
-def write_step(writer: Writer, step: float) -> None:
-    writer.choice(int(torch.tensor(step, dtype=torch.bfloat16).view(torch.int16)), 1 << 15)
+def code_of_step(step: float) -> int:
+    """Its bits as a bfloat16."""
+    bits: int = struct.unpack("<I", struct.pack("<f", min(abs(step), 1e38)))[0]
+    return bits + 0x7FFF + (bits >> 16 & 1) >> 16
 
 
-def read_step(reader: Reader) -> float:
-    step = torch.tensor(reader.choice(1 << 15), dtype=torch.int16).view(torch.bfloat16).item()
-    if not math.isfinite(step):
+def step_of_code(code: int) -> float:
+    if not 0 <= code < _INFINITE_STEP:
         raise damaged("a step is not finite")
+    step: float = struct.unpack("<f", struct.pack("<I", code << 16))[0]
     return step
 
 
-def write_quantised(writer: Writer, tensor: Quantised, guess: Guess | None = None) -> None:
-    """With a `guess` that the reader has too, only the difference from it travels."""
-    write_step(writer, tensor.step)
-    if guess is None:
-        writer.integers(_taps_first(tensor.integers))
-    else:
-        base = guess(tensor.step)
-        writer.integers(_taps_first(tensor.integers - base), _taps_first(base))
+def write_step(writer: Writer, step: float) -> None:
+    writer.choice(code_of_step(step), 1 << 15)
 
 
-def read_quantised(reader: Reader, shape: tuple[int, ...], guess: Guess | None = None) -> Quantised:
-    step = read_step(reader)
-    base = None if guess is None else guess(step)
-    order = None if base is None else _taps_first(base)
-    flat = narrow(torch.from_numpy(reader.integers(math.prod(shape), order)))
-    if len(shape) > 2:
-        flat = flat.reshape(math.prod(shape[2:]), shape[0] * shape[1]).T
-    integers = flat.reshape(shape).contiguous()
-    return Quantised(step, integers if base is None else narrow(integers + base))
-
-
-def _taps_first(tensor: Tensor) -> Ints:
-    """A kernel's taps differ most in how much they learn; apart, each has regular gaps."""
-    ordered = tensor.flatten(2).flatten(0, 1).T if tensor.dim() > 2 else tensor
-    return ordered.cpu().numpy().ravel()
+def read_step(reader: Reader) -> float:
+    return step_of_code(reader.choice(1 << 15))
 
 
 def narrow(integers: Tensor) -> Tensor:
@@ -130,24 +113,27 @@ def round_buffer(tensor: Tensor) -> Tensor:
     return torch.where(rounded.isfinite(), rounded, tensor)
 
 
+def coprime_from(number: int, size: int) -> int:
+    """As a stride, one that shares a factor with the size would keep to a few columns or taps."""
+    while math.gcd(number, size or 1) > 1:
+        number += 1
+    return number
+
+
 def sample(tensor: Tensor) -> Tensor:
     """A few thousand entries, the same ones on any machine."""
-    flat = tensor.reshape(-1)
-    stride = max(1, len(flat) // _SAMPLE_SIZE)
-    while math.gcd(stride, len(flat) or 1) > 1:  # else it would keep to a few columns or taps
-        stride += 1
-    return flat[::stride]
+    flat, size = tensor.flatten(), tensor.numel()
+    return flat[:: coprime_from(size // _SAMPLE_SIZE, size)] if size >= 2 * _SAMPLE_SIZE else flat
 
 
 def typical_size(tensor: Tensor) -> float:
     """The RMS of the non-zero entries, with outliers held back."""
-    sizes = sample(tensor)
-    if sizes.count_nonzero() < 64:
-        sizes = tensor.reshape(-1)
-    values = sizes[sizes != 0].abs().double().cpu().numpy()
-    if not len(values):
+    values = sample(tensor).cpu().numpy()
+    if len(values) < tensor.numel() and np.count_nonzero(values) < 64:
+        values = tensor.flatten().cpu().numpy()
+    sizes = np.abs(values[values != 0]).astype(np.float64)
+    if not len(sizes):
         return 0.0
-    rank = int(0.9 * (len(values) - 1))
-    return float(
-        np.sqrt(np.square(np.minimum(values, 8 * np.partition(values, rank)[rank])).mean())
-    )
+    sizes.partition(rank := int(0.9 * (len(sizes) - 1)))
+    np.minimum(sizes, 8 * sizes[rank], out=sizes)
+    return math.sqrt(sizes.dot(sizes) / len(sizes))

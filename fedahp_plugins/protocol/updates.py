@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,18 +10,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedahp_plugins.codec.batches import read_quantised, read_values, write_quantised, write_values
 from fedahp_plugins.codec.entropy import Reader, Writer
-from fedahp_plugins.codec.layout import Layout, Slot, Tensors, real
+from fedahp_plugins.codec.layout import Layout, Role, Slot, Tensors, real
 from fedahp_plugins.codec.lazy import peek
+from fedahp_plugins.codec.pool import can_pool, read_pool, write_pool
 from fedahp_plugins.codec.rotated import Rotations, read_rotated, write_rotated
 from fedahp_plugins.codec.subspace import Subspace, read_subspace
 from fedahp_plugins.codec.tensors import (
+    SMALL,
+    Quantised,
     reach,
     read_exact,
-    read_quantised,
     round_buffer,
     write_exact,
-    write_quantised,
 )
 from fedahp_plugins.errors import MessageError, PluginError
 from fedahp_plugins.protocol.frame import reading
@@ -31,7 +34,6 @@ class _Coding(IntEnum):
     ROTATED = 0
     EXACT = 1
     QUANTISED = 2
-    PROJECTED = 3
 
 
 class Projected(NamedTuple):
@@ -42,29 +44,22 @@ class Projected(NamedTuple):
 
 
 def write_update(update: Update, received: Mapping[str, Tensor], run_seed: int) -> bytes:
-    layout, writer, rotations = update.layout, Writer(), Rotations(update.seed)
-    slots = _write_names(writer, layout, update.deltas)
-    for slot in slots:
-        name = slot.name
-        delta, mask = peek(update.deltas, name), update.masks.get(name)
-        if name in update.quantised:
-            writer.choice(_Coding.QUANTISED, 4)
-            write_quantised(writer, update.quantised[name])
-        elif name in update.widths and mask is None:
-            subspace = Subspace.of(slot, update.widths[name], run_seed, update.round)
-            writer.choice(_Coding.PROJECTED, 4)
-            writer.number(subspace.width)
-            coordinates = subspace.project(real(delta))
-            write_rotated(writer, coordinates[None], None, update.noise[name], rotations)
+    layout, writer = update.layout, Writer()
+    subspaces = {
+        name: Subspace.of(layout[name], width, run_seed, update.round)
+        for name, width in update.widths.items()
+        if name not in update.masks and name not in update.quantised
+    }
+    parts = update.noise, update.masks, update.quantised, subspaces
+    _write_deltas(writer, layout, update.deltas, Rotations(update.seed), *parts)
+    for role, slots in _buffers(layout):
+        values = {name: update.buffers[name].cpu() for name in slots}
+        changed = {n for n, value in values.items() if not torch.equal(value, peek(received, n))}
+        sent = [values[name] for name in writer.among(slots, changed)]
+        if role == "buffer" and update.noise:
+            write_values(writer, sent, rounded=round_buffer)
         else:
-            _write_dense(writer, delta, mask, update.noise.get(name), rotations)
-    for slot in layout.with_role("buffer", "exact"):
-        value = update.buffers[slot.name].cpu()
-        changed = not torch.equal(value, peek(received, slot.name))
-        writer.choice(changed, 2)
-        if changed:
-            lossy = bool(update.noise) and slot.role == "buffer"
-            write_exact(writer, round_buffer(value) if lossy else value, compress=lossy)
+            write_values(writer, sent, compress=False)
     return writer.finish()
 
 
@@ -80,20 +75,19 @@ def read_update(
     `seeds` are the upload's own, the run's, and the round's number.
     """
     with reading():
-        reader, rotations = Reader(body), Rotations(seeds[0])
-        slots = _read_names(reader, layout)
+        reader = Reader(body)
+        names = reader.among(_weights(layout))
 
     def entries() -> Iterator[tuple[str, Tensor | Projected]]:
         with reading():
-            for slot in slots:
-                yield slot.name, _read_delta(reader, slot, masks.get(slot.name), rotations, seeds)
-            for slot in layout.with_role("buffer", "exact"):
-                if reader.choice(2):
-                    yield slot.name, _usable(slot, read_exact(reader, slot.work_dtype, slot.shape))
-                else:
-                    yield slot.name, peek(received, slot.name)
+            yield from _read_deltas(reader, layout, names, masks, seeds)
+            for _, slots in _buffers(layout):
+                sent = [slots[name] for name in reader.among(slots)]
+                values = read_values(reader, [s.shape for s in sent], [s.work_dtype for s in sent])
+                new = {s.name: _usable(s, value) for s, value in zip(sent, values, strict=True)}
+                yield from ((n, new[n] if n in new else peek(received, n)) for n in slots)
 
-    return [slot.name for slot in slots], entries()
+    return names, entries()
 
 
 def write_tensors(tensors: Tensors, layout: Layout, noise: Mapping[str, float], seed: int) -> bytes:
@@ -104,74 +98,107 @@ def write_tensors(tensors: Tensors, layout: Layout, noise: Mapping[str, float], 
                 f"A plugin's tensor '{name}' has the name or shape of no weight, so it cannot be "
                 "coded. Send other data in the settings or the notes."
             )
-    writer, rotations = Writer(), Rotations(seed)
-    for slot in _write_names(writer, layout, tensors):
-        tensor = peek(tensors, slot.name).to(slot.sum_dtype)
-        _write_dense(writer, tensor, None, noise.get(slot.name), rotations)
+    writer = Writer()
+    _write_deltas(writer, layout, tensors, Rotations(seed), noise, {}, {}, {})
     return writer.finish()
 
 
 def read_tensors(data: bytes, layout: Layout, seed: int) -> Tensors:
     with reading():
-        reader, rotations = Reader(data), Rotations(seed)
-        return {
-            slot.name: _read_dense(reader, reader.choice(4), slot, None, rotations)
-            for slot in _read_names(reader, layout)
-        }
+        reader = Reader(data)
+        found = _read_deltas(reader, layout, reader.among(_weights(layout)), {}, (seed, 0, 0))
+        return {name: tensor for name, tensor in found if isinstance(tensor, Tensor)}
 
 
-def _write_names(writer: Writer, layout: Layout, tensors: Tensors) -> list[Slot]:
-    slots = layout.with_role("trained", "frozen")
-    writer.flags(torch.tensor([slot.name in tensors for slot in slots], dtype=torch.bool).numpy())
-    return [slot for slot in slots if slot.name in tensors]
+def _weights(layout: Layout) -> list[str]:
+    return [slot.name for slot in layout.with_role("trained", "frozen")]
 
 
-def _read_names(reader: Reader, layout: Layout) -> list[Slot]:
-    slots = layout.with_role("trained", "frozen")
-    return [slot for slot, sent in zip(slots, reader.flags(len(slots)), strict=True) if sent]
+def _buffers(layout: Layout) -> list[tuple[Role, dict[str, Slot]]]:
+    roles: list[Role] = ["buffer", "exact"]
+    return [(role, {slot.name: slot for slot in layout.with_role(role)}) for role in roles]
 
 
-def _write_dense(
-    writer: Writer, delta: Tensor, mask: Tensor | None, noise: float | None, rotations: Rotations
-) -> None:
-    if noise is None or not delta.numel():
-        writer.choice(_Coding.EXACT, 4)
-        write_exact(writer, delta if mask is None else delta.cpu()[mask], compress=False)
-    else:
-        writer.choice(_Coding.ROTATED, 4)
-        write_rotated(writer, real(delta), _real_mask(mask, delta.dtype), noise, rotations)
-
-
-def _read_delta(
-    reader: Reader,
-    slot: Slot,
-    mask: Tensor | None,
+def _write_deltas(
+    writer: Writer,
+    layout: Layout,
+    deltas: Tensors,
     rotations: Rotations,
-    seeds: tuple[int, int, int],
-) -> Tensor | Projected:
-    coding = reader.choice(4)
-    if coding != _Coding.PROJECTED:
-        return _read_dense(reader, coding, slot, mask, rotations)
-    subspace = read_subspace(reader, slot, *seeds[1:])
-    coordinates = read_rotated(reader, (1, subspace.width), None, rotations)[0]
-    return Projected(subspace, _usable(slot, coordinates))
+    noise: Mapping[str, float],
+    masks: Tensors,
+    quantised: Mapping[str, Quantised],
+    subspaces: Mapping[str, Subspace],
+) -> None:
+    """Which there are, their subspaces, the small ones together, and then each of the others."""
+    names, pool = writer.among(_weights(layout), deltas), {}
+    for name in writer.among(names, subspaces):
+        writer.number(subspaces[name].width)
+
+    def delta(name: str) -> Tensor:
+        return peek(deltas, name).to(layout[name].sum_dtype)
+
+    def values(name: str) -> Tensor:
+        whole = real(delta(name))
+        return subspaces[name].project(whole) if name in subspaces else whole
+
+    for name in names:
+        size = subspaces[name].width if name in subspaces else layout[name].size
+        whole = name in noise and name not in masks and name not in quantised
+        if whole and size <= SMALL and can_pool(tensor := values(name)):
+            pool[name] = tensor
+    write_pool(writer, [*pool.values()], [noise[n] for n in writer.among(names, pool)], rotations)
+    for name in (name for name in names if name not in pool):
+        mask = masks.get(name)
+        if name in subspaces:
+            write_rotated(writer, values(name)[None], None, noise[name], rotations)
+        elif name in quantised:
+            writer.choice(_Coding.QUANTISED, 3)
+            write_quantised(writer, [quantised[name]])
+        elif name in noise and layout[name].size:
+            writer.choice(_Coding.ROTATED, 3)
+            places = _real_mask(mask, layout[name].dtype)
+            write_rotated(writer, values(name), places, noise[name], rotations)
+        else:
+            writer.choice(_Coding.EXACT, 3)
+            exact = delta(name) if mask is None else delta(name).cpu()[mask]
+            write_exact(writer, exact, compress=False)
 
 
-def _read_dense(
-    reader: Reader, coding: int, slot: Slot, mask: Tensor | None, rotations: Rotations
-) -> Tensor:
+def _read_deltas(
+    reader: Reader, layout: Layout, names: list[str], masks: Tensors, seeds: tuple[int, int, int]
+) -> Iterator[tuple[str, Tensor | Projected]]:
+    rotations = Rotations(seeds[0])
+    subspaces = {n: read_subspace(reader, layout[n], *seeds[1:]) for n in reader.among(names)}
+    sizes = {
+        name: subspaces[name].width if name in subspaces else math.prod(layout[name].real_shape)
+        for name in reader.among(names)
+    }
+    pool = dict(zip(sizes, read_pool(reader, list(sizes.values()), rotations), strict=True))
+    for name in names:
+        slot, pooled = layout[name], pool.get(name)
+        if subspace := subspaces.get(name):
+            if pooled is None:
+                pooled = read_rotated(reader, (1, subspace.width), None, rotations)[0]
+            yield name, Projected(subspace, _usable(slot, pooled))
+        elif pooled is not None:
+            yield name, _usable(slot, slot.from_real(pooled))
+        else:
+            yield name, _usable(slot, _read_dense(reader, slot, masks.get(name), rotations))
+
+
+def _read_dense(reader: Reader, slot: Slot, mask: Tensor | None, rotations: Rotations) -> Tensor:
+    coding = reader.choice(3)
     if coding == _Coding.ROTATED:
         places = _real_mask(mask, slot.dtype)
-        delta = slot.from_real(read_rotated(reader, slot.real_shape, places, rotations))
-    elif coding == _Coding.QUANTISED:
-        delta = slot.from_real(read_quantised(reader, slot.real_shape).values(slot.real_dtype))
-        delta = delta if mask is None else delta * mask
-    elif mask is None:
-        delta = read_exact(reader, slot.sum_dtype, slot.shape)
-    else:
-        delta = torch.zeros(slot.shape, dtype=slot.sum_dtype)
-        delta[mask] = read_exact(reader, slot.sum_dtype, (int(mask.sum()),))
-    return _usable(slot, delta)
+        return slot.from_real(read_rotated(reader, slot.real_shape, places, rotations))
+    if coding == _Coding.QUANTISED:
+        delta = slot.from_real(read_quantised(reader, [slot.real_shape])[0].values(slot.real_dtype))
+        return delta if mask is None else delta * mask
+    if mask is None:
+        return read_exact(reader, slot.sum_dtype, slot.shape)
+    delta = torch.zeros(slot.shape, dtype=slot.sum_dtype)
+    delta[mask] = read_exact(reader, slot.sum_dtype, (int(mask.sum()),))
+    return delta
 
 
 def _real_mask(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:

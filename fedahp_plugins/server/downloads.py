@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fedahp_plugins.codec.batches import read_quantised, write_quantised
 from fedahp_plugins.codec.difference import Known, Offset, write_model
 from fedahp_plugins.codec.entropy import Reader, Writer
 from fedahp_plugins.codec.layout import Layout
 from fedahp_plugins.codec.model import QuantisedModel
-from fedahp_plugins.codec.tensors import Quantised, read_quantised, write_quantised
+from fedahp_plugins.codec.tensors import Quantised
 from fedahp_plugins.protocol.layouts import (
     entries,
     pack_names,
@@ -171,16 +172,16 @@ class Downloads:
         past = self._history.get(version)
         if past is None:
             return {}
-        reader, grid = Reader(past.coded), {}
-        for slot in map(past.layout.__getitem__, past.names):
-            offset = read_quantised(reader, slot.real_shape)
-            grid[slot.name] = Quantised(offset.step, slot.move(offset.integers, layout[slot.name]))
-        return grid
+        slots = [past.layout[name] for name in past.names]
+        offsets = read_quantised(Reader(past.coded), [slot.real_shape for slot in slots])
+        return {
+            slot.name: Quantised(offset.step, slot.move(offset.integers, layout[slot.name]))
+            for slot, offset in zip(slots, offsets, strict=True)
+        }
 
     def _remember(self) -> None:
         version, writer = self._shared.version, Writer(hurry=True)
-        for offset in version.quantised.grid.values():
-            write_quantised(writer, offset)
+        write_quantised(writer, list(version.quantised.grid.values()))
         names = list(version.quantised.grid)
         self._history[version.number] = _PastGrid(version.layout, names, writer.finish())
         self._parcels.clear()

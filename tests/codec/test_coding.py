@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fedahp_plugins.codec import tensors
+from fedahp_plugins.codec.batches import read_quantised, write_quantised
 from fedahp_plugins.codec.entropy import Reader, Writer
 from fedahp_plugins.codec.grid import round_to_grid
 from fedahp_plugins.codec.packing import DTYPES, pack, unpack
@@ -57,7 +57,7 @@ def test_the_grid_stays_within_a_step_of_a_wandering_weight(seed):
         offset = round_to_grid(change, offset, 10.0 ** -(seed % 4) * change.std().item())
         assert (offset.values() - change).abs().max() <= 0.61 * offset.step
         writer = Writer()
-        tensors.write_quantised(writer, offset)
+        write_quantised(writer, [offset])
         assert torch.equal(
-            tensors.read_quantised(Reader(writer.finish()), (50, 7, 3)).values(), offset.values()
+            read_quantised(Reader(writer.finish()), [(50, 7, 3)])[0].values(), offset.values()
         )

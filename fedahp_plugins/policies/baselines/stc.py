@@ -22,9 +22,9 @@ from fedahp_plugins import (
     hookimpl,
     round_step,
 )
+from fedahp_plugins.codec.batches import read_quantised, write_quantised
 from fedahp_plugins.codec.entropy import Reader, Writer
 from fedahp_plugins.codec.layout import Tensors
-from fedahp_plugins.codec.tensors import read_quantised, write_quantised
 from fedahp_plugins.values import State
 
 
@@ -67,7 +67,7 @@ class SparseTernaryCompression:
             for patch in missed:
                 reader = Reader(patch)
                 for slot in trained:
-                    change = read_quantised(reader, slot.shape).values(slot.work_dtype)
+                    change = read_quantised(reader, [slot.shape])[0].values(slot.work_dtype)
                     state["weights"][slot.name] = state["weights"][slot.name] + change
         state["applied"] = [download.round, download.purpose]
         download.weights.update(state["weights"])
@@ -84,7 +84,7 @@ class SparseTernaryCompression:
         residuals, writer = run.companions.setdefault(self.name, {}), Writer()
         for name, change in _with_feedback(means, residuals, run.config.stc_share).items():
             aggregation.weights[name] = old[name] + change.values(old[name].dtype)
-            write_quantised(writer, change)
+            write_quantised(writer, [change])
         patches = state.setdefault("patches", {})
         patches[run.version] = writer.finish()
         while sum(map(len, patches.values())) > 4 * sum(slot.size for slot in trained):
