@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _HOMES = {
+    "client.budget": ["budgeted"],
     "client.client": ["Client"],
     "config": ["Config"],
     "errors": [
@@ -41,6 +42,7 @@ _HOMES = {
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from fedahp_plugins.client.budget import budgeted as budgeted
     from fedahp_plugins.client.client import Client as Client
     from fedahp_plugins.client.gradients import GradientMeter as GradientMeter
     from fedahp_plugins.codec.layout import Layout as Layout

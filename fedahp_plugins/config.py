@@ -51,6 +51,7 @@ class Config(Options):
 
     stragglers: bool = False
     deadline: float | None = Field(default=None, gt=0)
+    min_steps: float = Field(default=0.1, gt=0, le=1)
     min_keep: float = Field(default=0.125, gt=0, le=1)
 
     fedlp_share: float = Field(default=0.5, gt=0, le=1)
@@ -100,4 +101,4 @@ class Config(Options):
                 "narrowed. Leave the options codec and stragglers off."
             )
         if self.deadline and not self.stragglers:
-            raise ConfigError("A deadline does nothing without sub-models. Turn stragglers on.")
+            raise ConfigError("A deadline does nothing by itself. Turn stragglers on.")

@@ -55,6 +55,8 @@ class Download:
     train_from: Tensors = field(default_factory=dict)
     #: `Broadcast.tensors`, in this client's layout.
     tensors: dict[str, Tensors] = field(default_factory=dict)
+    #: The share of each pass over its data that `budgeted` is to give the client.
+    steps: float = 1.0
 
 
 @dataclass
@@ -91,6 +93,9 @@ class Update:
     tensors: dict[str, Tensors] = field(default_factory=dict)
     #: Server side: the subspace and coordinates of a delta, or None if it did not come as such.
     projection: Callable[[str], tuple[Subspace, Tensor] | None] = lambda _: None
+    #: Client side: the share of its usual steps that it took, and the least that it could take.
+    steps: float = 1.0
+    least_steps: float = 1.0
 
 
 @dataclass(frozen=True)

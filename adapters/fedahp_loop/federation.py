@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,8 @@ class Federation:
     """Trains a copy of `model`. Every exchange goes through real messages.
 
     `model` is a module, or a mapping or list of numpy arrays or tensors. Only a module with
-    `example_inputs` is pruned.
+    `example_inputs` is pruned. `max_parameters` has the limit of each client that cannot hold the
+    whole model.
     """
 
     def __init__(
@@ -37,6 +38,8 @@ class Federation:
         example_inputs: Any = None,
         config: ahp.Config | None = None,
         plugins: Iterable[object] = (),
+        *,
+        max_parameters: Mapping[ClientId, int] | None = None,
     ) -> None:
         plugins = list(plugins)
         options = config if isinstance(config, ahp.Config) else ahp.Config()  # the server checks it
@@ -45,7 +48,7 @@ class Federation:
             if isinstance(model, nn.Module)
             else ArraySites(model)
         )
-        self._clients = Clients(self._sites.start, [*options.plugins, *plugins])
+        self._clients = Clients(self._sites.start, [*options.plugins, *plugins], max_parameters)
         self.server = ahp.Server(model, example_inputs, config, plugins, attachment=self._clients)
 
     @property

@@ -6,13 +6,14 @@ import time
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fedahp_plugins.client.budget import Budget, Budgeted
 from fedahp_plugins.client.changes import changes
 from fedahp_plugins.client.holding import entries_of, own_start, read_download, read_plugin_tensors
 from fedahp_plugins.codec import heap
@@ -27,6 +28,7 @@ from fedahp_plugins.errors import MessageError, PluginError, UsageError
 from fedahp_plugins.plugins import Plugins, copy_containers
 from fedahp_plugins.protocol import layouts
 from fedahp_plugins.protocol.frame import Kind, reading, seal, unseal
+from fedahp_plugins.protocol.greeting import Greeting, as_limit
 from fedahp_plugins.protocol.messages import (
     ANY_VERSION,
     RUN_BYTES,
@@ -43,6 +45,7 @@ from fedahp_plugins.structure.local import Received
 from fedahp_plugins.values import ClientId, Download, Purpose, Update
 
 _MAX_LOCAL_CUTS = 16
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -53,13 +56,15 @@ class _Held:
     model: QuantisedModel
     arrival: float | None
     remembered: bool
+    budget: Budget
 
 
 class Client:
     """One participant. It takes its options from the downloads.
 
     `plugins` are the objects or installed names of any plugins that are not built in. `start` is
-    this client's own copy of the starting weights, which then need not travel.
+    this client's own copy of the starting weights, which then need not travel. A client that
+    can hold only `max_parameters` says so in its `greeting`, and gets a sub-model that fits.
     """
 
     def __init__(
@@ -67,7 +72,9 @@ class Client:
         client_id: ClientId | None = None,
         plugins: Iterable[object] = (),
         start: Arrays | None = None,
+        max_parameters: int | None = None,
     ) -> None:
+        self.max_parameters = as_limit(max_parameters)
         self.client_id = int(client_id) if isinstance(client_id, Integral) else client_id
         self._plugins = Plugins(plugins)
         self._start = {} if start is None else as_tensors(_weights_of(start))
@@ -94,8 +101,23 @@ class Client:
         return bool(self._held and self._held.header.wants_grad_norm)
 
     def greeting(self) -> bytes:
-        """For `Server.greet`: a checksum of each of the starting weights."""
-        return seal(Kind.GREETING, [checksum(name, t) for name, t in self._start.items()])
+        """For `Server.greet`: a checksum of each of the starting weights, and `max_parameters`."""
+        checksums = [checksum(name, tensor) for name, tensor in self._start.items()]
+        return Greeting(checksums, self.max_parameters).seal()
+
+    @property
+    def budget(self) -> Budget | None:
+        """For a host: that of the download that is being trained on, if there is one."""
+        held = self._held
+        is_open = held and held.arrival is not None and not held.header.evaluate
+        return held.budget if held and is_open else None
+
+    def budgeted(self, batches: Iterable[_T]) -> Budgeted[_T]:
+        """The share of a pass over `batches` that the server allows this client this round.
+
+        It is all of it unless `stragglers` is on. Go on reporting the full number of examples.
+        """
+        return Budgeted(batches, lambda: self.budget)
 
     def receive(self, download: bytes) -> Any:
         """The state dict to load with `fedahp_plugins.load_state_dict`; or the server's arrays."""
@@ -114,6 +136,11 @@ class Client:
                 header, body, len(download), held.model if held else None, self._start
             )
         layout = model.layout
+        if self.max_parameters and layout.parameters > self.max_parameters:
+            raise UsageError(
+                f"The download has {layout.parameters:,} parameters, and this client can hold "
+                f"{self.max_parameters:,}. Give its greeting() to Server.greet before the round."
+            )
         purpose: Purpose = "evaluate" if header.evaluate else "train"
         tensors = read_plugin_tensors(header, layout)
         arrived = Download(header.round, purpose, layout, model.weights, tensors=tensors)
@@ -132,7 +159,8 @@ class Client:
             start.update(arrived.train_from)
             require_keys(layout, start)
         model = replace(model, base=model.base | supplied)
-        self._held = _Held(_bare(header), model, time.time(), remembered=held is not None)
+        self._held = _Held(_bare(header), model, time.time(), held is not None, Budget())
+        self._held.budget.share, self._held.budget.seed = arrived.steps, self._seed(self._held, {})
         self._companions, self._local_cuts = companions, cuts
         # The user may train the tensors that they gave as the start, and ours stay as they are.
         self._start |= own_start(model)
@@ -186,6 +214,8 @@ class Client:
             deltas,
             buffers,
             seed=header.rotation_seed,
+            steps=held.budget.used,
+            least_steps=held.budget.least,
         )
         with self._plugins.undone_on_error():
             companions = copy_containers(self._companions)
@@ -249,9 +279,13 @@ class Client:
         state: dict[str, Any] = {"id": self.client_id, "plugins": self._plugins.dump()}
         if self._local_cuts:
             state["local"] = self._local_cuts
+        if self.max_parameters:
+            state["max_parameters"] = self.max_parameters
         if self._held is None:
             return seal(Kind.CLIENT_STATE, state)
         held = self._held
+        if self.budget:
+            state["budget"] = astuple(self.budget)
         state["header"], state["arrival"] = held.header.seal(), held.arrival
         state["remembered"], state["companions"] = held.remembered, self._companions
         state["names"] = layouts.pack_names(self.layout)
@@ -267,7 +301,7 @@ class Client:
         """The state leaves out what `start` had. Without that, the client holds no model."""
         _, state, body = unseal(data, Kind.CLIENT_STATE, stored=True)
         with reading(), suppress(LacksStart):
-            client = cls(state["id"], plugins, start)
+            client = cls(state["id"], plugins, start, state.get("max_parameters"))
             client._plugins.states = dict(state["plugins"])
             client._local_cuts = list(state.get("local", ()))
             if "header" in state:
@@ -279,7 +313,8 @@ class Client:
                     model = QuantisedModel(layout, old_model(body, layout))
                 else:
                     model = read_model(body, layout, QuantisedModel(layout), client._start)
-                client._held = _Held(header, model, state["arrival"], bool(state["remembered"]))
+                remembered, budget = bool(state["remembered"]), Budget(*state.get("budget", ()))
+                client._held = _Held(header, model, state["arrival"], remembered, budget)
                 client._companions = dict(state.get("companions", {}))
         return client
 

@@ -130,6 +130,10 @@ class Layout(Mapping[str, Slot]):
     def with_role(self, *roles: Role) -> list[Slot]:
         return [slot for slot in self._slots.values() if slot.role in roles]
 
+    @property
+    def parameters(self) -> int:
+        return sum(slot.size for slot in self.with_role("trained", "frozen"))
+
     def select(self, selection: Selection) -> Layout:
         """The same model with only the selected original positions; `{}` gives the whole."""
         return Layout([replace(s, kept=selection.get(s.name, {})) for s in self.values()])

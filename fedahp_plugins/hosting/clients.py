@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from fedahp_plugins.client.client import Client
-from fedahp_plugins.errors import MessageError
+from fedahp_plugins.errors import ConfigError, MessageError
 from fedahp_plugins.hosting.local import Entries, LocalEntries
 from fedahp_plugins.hosting.replies import deliver
 from fedahp_plugins.hosting.shelf import Shelf
 from fedahp_plugins.hosting.turn import Reply, Turn, revive
+from fedahp_plugins.protocol.greeting import Greeting, as_limit
 from fedahp_plugins.values import ClientId
 
 if TYPE_CHECKING:
@@ -21,9 +22,23 @@ _MAX_MODELS, _MAX_WEIGHTS, _MAX_CLIENTS = 16, 1 << 28, 256
 
 
 class Clients:
-    """They all hold the state dict `start`. As an `attachment`, they join checkpoints."""
+    """They all hold the state dict `start`. As an `attachment`, they join checkpoints.
 
-    def __init__(self, start: Mapping[str, Any], plugins: Iterable[object] = ()) -> None:
+    `max_parameters` has the limit of each client that cannot hold the whole model.
+    """
+
+    def __init__(
+        self,
+        start: Mapping[str, Any],
+        plugins: Iterable[object] = (),
+        max_parameters: Mapping[ClientId, int] | None = None,
+    ) -> None:
+        if not isinstance(max_parameters, Mapping | None):
+            raise ConfigError(
+                f"max_parameters is {max_parameters!r}, which does not say whose limit that is. "
+                "Give a mapping from client ids to numbers, or order target_parameters for all."
+            )
+        self._limits = {str(key): as_limit(n) for key, n in (max_parameters or {}).items()}
         self._start, self._plugins = start, list(plugins)
         self.local = LocalEntries(start)
         self.shelf = Shelf()
@@ -32,14 +47,16 @@ class Clients:
         #: In a turn, or left in one by an error.
         self._busy: dict[str, tuple[Client, int]] = {}
         self._shelved_with_state: set[str] = set()
-        self._greeting: bytes | None = None
+        self._checksums: list[int] | None = None
         self._greeted: set[str] = set()
 
     def download(self, server: Server, client_id: ClientId) -> bytes:
         """`Server.send`, once the server knows what this client started with."""
         if str(client_id) not in self._greeted:
-            self._greeting = self._greeting or Client(start=self._start).greeting()
-            server.greet(client_id, self._greeting)
+            if self._checksums is None:
+                self._checksums = Greeting.unseal(Client(start=self._start).greeting()).checksums
+            greeting = Greeting(self._checksums, self._limits.get(str(client_id)))
+            server.greet(client_id, greeting.seal())
         self._greeted.discard(str(client_id))  # the server doubts a start that brings no answer
         return server.send(client_id)
 

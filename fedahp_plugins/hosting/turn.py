@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+from fedahp_plugins.client.budget import applying
 from fedahp_plugins.client.client import Client
 from fedahp_plugins.client.gradients import GradientMeter
 from fedahp_plugins.errors import MessageError
@@ -35,9 +36,9 @@ class Turn:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Around the user's code: times it, and watches its gradients if the method needs them."""
+        """Around the user's code: times it, sets its budget, and watches its gradients if asked."""
         meter, start = GradientMeter(), self._clock()
-        with meter if self.client.wants_grad_norm else nullcontext():
+        with meter if self.client.wants_grad_norm else nullcontext(), applying(self.client.budget):
             yield
         self.seconds, self.grad_norm = self._clock() - start, meter.mean
 

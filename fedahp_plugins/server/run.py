@@ -50,6 +50,8 @@ class Progress:
     totals: dict[str, int] = field(default_factory=dict)
     #: Until the first upload is accepted: the reasons of each round that left clients out.
     refusals: list[list[str]] = field(default_factory=list)
+    #: The most parameters that each client can hold, if it has said so. Replace it; never edit it.
+    limits: dict[str, int] = field(default_factory=dict)
 
 
 class Run:
@@ -258,7 +260,8 @@ class Run:
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         version, events = self._shared.version, list(self.events)
-        progress = Progress(**copy_containers(vars(self.progress) | {"scores": ()}))
+        progress = Progress(**copy_containers(vars(self.progress) | {"scores": (), "limits": ()}))
+        progress.limits = self.progress.limits
         progress.scores = list(self.scores)  # its entries never change, and it grows with the run
         try:
             with self._plugins.undone_on_error():

@@ -22,12 +22,13 @@ from fedahp_plugins.errors import ConfigError, FedAHPError, MessageError, Plugin
 from fedahp_plugins.files import PathLike
 from fedahp_plugins.methods import plugin_names
 from fedahp_plugins.plugins import Plugins
-from fedahp_plugins.protocol.frame import Kind, reading, unseal
+from fedahp_plugins.protocol.greeting import Greeting
 from fedahp_plugins.protocol.messages import RUN_BYTES
 from fedahp_plugins.report import RoundReport, Totals
 from fedahp_plugins.scoring import as_metrics, pooled, score_of
 from fedahp_plugins.server import checkpoint
 from fedahp_plugins.server.exchanges import Exchanges
+from fedahp_plugins.server.limits import set_limit
 from fedahp_plugins.server.run import Run, Traffic
 from fedahp_plugins.server.shared_model import SharedModel
 from fedahp_plugins.server.views import view_of
@@ -91,10 +92,14 @@ class Server:
         return Totals(**self.run.progress.totals)
 
     def greet(self, client_id: ClientId, greeting: bytes) -> None:
-        """Take a `Client.greeting`: the starting weights that the client has will not travel."""
-        _, checksums, _ = unseal(greeting, Kind.GREETING)
-        with reading():
-            self._exchanges.downloads.greet(str(_plain_id(client_id)), set(checksums))
+        """Take a `Client.greeting`: the starting weights that the client has will not travel.
+
+        From now on it gets no more than its `max_parameters`. If no sub-model is that small, this
+        raises a `ModelError`.
+        """
+        key, said = str(_plain_id(client_id)), Greeting.unseal(greeting)
+        set_limit(self.run, key, said.max_parameters)
+        self._exchanges.downloads.greet(key, set(said.checksums))
         self.run.traffic.up += len(greeting)
 
     def begin_round(self, client_ids: Iterable[ClientId]) -> None:
@@ -197,7 +202,9 @@ class Server:
         Any other client is taken to hold nothing. It is wrong to do if `stateful_on_clients`.
         """
         self._require_between_rounds("hand_over")
-        self._exchanges.downloads.hand_over({str(a): str(b) for a, b in successors.items()})
+        moves, progress = {str(a): str(b) for a, b in successors.items()}, self.run.progress
+        self._exchanges.downloads.hand_over(moves)
+        progress.limits = {moves[old]: n for old, n in progress.limits.items() if old in moves}
 
     @property
     def stateful_on_clients(self) -> list[str]:
