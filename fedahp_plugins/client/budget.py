@@ -61,7 +61,8 @@ class Budget:
             yield batch
 
     def _of_unknown_length(self, batches: Iterable[_T], offset: float) -> Iterator[_T]:
-        taken, passed, spare = 0, 0, []
+        taken, passed = 0, 0
+        spare: list[_T] = []  # a pass never goes without a batch
         for passed, batch in enumerate(batches, 1):
             if math.floor(passed * self.share + offset) > taken:
                 taken, spare = taken + 1, []
