@@ -1,12 +1,9 @@
-"""Each of Flower's strategies with us off and on: accuracy and bytes, also with a faulty node.
-
-    python -m tests.benchmarks.flower_strategies --data-dir data
+"""Flower's strategies with us off and on, for `figures`.
 
 Ten nodes train an MLP on 3,000 images of Fashion-MNIST, in one process. Half of a node's images
 are of one class. The faulty node sends its update reversed, and five times as large.
 """
 
-import argparse
 import gc
 import logging
 from statistics import fmean
@@ -25,13 +22,6 @@ from tests.flower.local import LocalGrid
 NODES, IMAGES, ROUNDS, SCORED_ROUNDS, RATE = 10, 3000, 25, 5, 0.05
 
 
-class Subclass(flower.FedAvg):
-    """As one that logs or saves the average."""
-
-    def aggregate_train(self, server_round, replies):
-        return super().aggregate_train(server_round, replies)
-
-
 STRATEGIES = {
     "FedAvg": (flower.FedAvg, {}),
     "FedProx": (flower.FedProx, {"proximal_mu": 0.1}),
@@ -45,8 +35,9 @@ STRATEGIES = {
     "MultiKrum": (flower.MultiKrum, {"num_malicious_nodes": 1, "num_nodes_to_select": 7}),
     "Bulyan": (flower.Bulyan, {"num_malicious_nodes": 1}),
     "QFedAvg": (flower.QFedAvg, {"client_learning_rate": RATE}),
-    "Subclass": (Subclass, {}),
 }
+ROBUST = ("FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan")
+JOBS = [f"{name}, one faulty" if name in ROBUST else name for name in STRATEGIES]
 
 
 def load(directory, train, count):
@@ -88,8 +79,13 @@ def client_app(model, images, labels, seed, faulty):
     return app
 
 
-def run(name, options, seed, faulty, train, test):
-    """Test accuracy in percent over the last rounds, and the bytes of all messages."""
+def run(job, seed, folder, method, start):
+    """Test accuracy in percent over the last rounds, and the saving in messages as protobuf."""
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    gc.freeze()  # some of the rules collect garbage for each reply
+    name, _, faulty = job.partition(",")
+    train, test = load(folder, True, IMAGES), load(folder, False, 10_000)
+    options = {"fedahp-method": "off" if method == "fedavg" else method, "fedahp-start": start}
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
     initial, accuracies = ArrayRecord(model.state_dict()), {}
@@ -106,33 +102,5 @@ def run(name, options, seed, faulty, train, test):
         kind(fraction_evaluate=0, **settings), run_config=options | {"fedahp-seed": seed}
     )
     strategy.start(grid, initial, ROUNDS, evaluate_fn=evaluate)
-    return 100 * fmean(accuracies.values()), grid.bytes["train"]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data-dir", default="data")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
-    arguments = parser.parse_args()
-    logging.getLogger("flwr").setLevel(logging.ERROR)
-    torch.set_num_threads(1)
-    gc.freeze()  # some of the rules collect garbage for each reply
-    data = load(arguments.data_dir, True, IMAGES), load(arguments.data_dir, False, 10_000)
-    print("| strategy | off | on | MB, off | MB, on | faulty: off | faulty: on | faulty: MB, on |")
-    for name in arguments.strategies:
-        scores, sizes = [], []
-        for faulty, method in ((f, m) for f in (False, True) for m in ("off", "fedahp")):
-            options = {"fedahp-method": method}
-            runs = [run(name, options, seed, faulty, *data) for seed in arguments.seeds]
-            accuracies = [accuracy for accuracy, _ in runs]
-            spread = (max(accuracies) - min(accuracies)) / 2
-            scores.append(f"{fmean(accuracies):.1f} ± {spread:.1f}")
-            sizes.append(f"{fmean(size for _, size in runs) / 1e6:.1f}")
-        print(
-            "|", " | ".join([name, *scores[:2], *sizes[:2], *scores[2:], sizes[3]]), "|", flush=True
-        )
-
-
-if __name__ == "__main__":
-    main()
+    float32 = 8 * NODES * ROUNDS * sum(weight.numel() for weight in model.parameters())
+    return 100 * fmean(accuracies.values()), float32 / grid.bytes["train"]

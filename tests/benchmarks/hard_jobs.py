@@ -1,6 +1,6 @@
-"""Jobs that bear little coding noise: `python -m tests.benchmarks.hard_jobs`.
+"""Jobs that bear little coding noise, for `figures`.
 
-Every client is in every round. Each job prints its final accuracy in percent, or its loss.
+Every client is in every round. The score is the final accuracy in percent, or the loss.
 """
 
 import math
@@ -15,7 +15,6 @@ import fedahp_plugins as ahp
 from fedahp_loop import Federation
 from fedahp_plugins.lab import data
 from fedahp_plugins.lab.partition import partition
-from tests.benchmarks.other_jobs import compare
 
 
 def small_images(folder):
@@ -91,10 +90,13 @@ def exact_regression(*_):
     return nn.Linear(196, 128), shards, 120, train, lambda m: mse_loss(m(test[0]), test[1]).item()
 
 
-def run(job, seed, method, arguments):
+JOBS = {job.__name__: job for job in (adam_silos, dominant_client, rare_tokens, exact_regression)}
+
+
+def run(name, seed, folder, **options):
     torch.manual_seed(seed)
-    model, shards, rounds, train, score = job(seed, arguments.data_dir)
-    federation = Federation(model, (shards[0][0][:2],), ahp.Config(method=method, seed=seed))
+    model, shards, rounds, train, score = JOBS[name](seed, folder)
+    federation = Federation(model, (shards[0][0][:2],), ahp.Config(seed=seed, **options))
 
     def turn(number, client, local):
         torch.manual_seed(hash((seed, number, client)) % 2**31)
@@ -105,7 +107,3 @@ def run(job, seed, method, arguments):
         federation.round(range(len(shards)), partial(turn, number))
     with torch.no_grad():
         return score(federation.finish()), federation.server.totals.saving
-
-
-if __name__ == "__main__":
-    compare([adam_silos, dominant_client, rare_tokens, exact_regression], run, __doc__)

@@ -1,10 +1,9 @@
-"""LoRA on DistilGPT2, with a different text on each client: `python -m tests.benchmarks.lora`.
+"""LoRA on DistilGPT2, with a different text on each client, for `figures`.
 
 The texts are three files of Debian's package `fortunes`. Only the adapters travel, also under
 FedAvg. The model comes from huggingface.co.
 """
 
-import argparse
 from pathlib import Path
 
 import peft
@@ -18,7 +17,7 @@ MODEL, TEXTS = "distilbert/distilgpt2", ("literature", "science", "songs-poems")
 ROUNDS, STEPS, BATCH, LENGTH, HELD_OUT = 10, 6, 4, 48, 40
 
 
-def run(seed, **options):
+def run(_name, seed, _folder, **options):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     texts = []
     for name in TEXTS:
@@ -47,15 +46,4 @@ def run(seed, **options):
     peft.set_peft_model_state_dict(model.eval(), federation.finish())
     with torch.no_grad():
         losses = [float(model(text[:HELD_OUT], labels=text[:HELD_OUT]).loss) for text in texts]
-    return f"loss {sum(losses) / len(losses):.4f}; {federation.server.totals}"
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", default="10,11,12")
-    parser.add_argument("--methods", default="fedavg,fedahp")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    for seed in map(int, arguments.seeds.split(",")):
-        for method in arguments.methods.split(","):
-            print(seed, method, run(seed, method=method, start="held"), flush=True)
+    return sum(losses) / len(losses), federation.server.totals.saving

@@ -1,7 +1,6 @@
-"""The defaults against FedAvg on jobs of other kinds: `python -m tests.benchmarks.other_jobs`.
+"""Small jobs of many kinds, for `figures`. Five of twenty clients are in a round.
 
-Each prints its held-out loss, averaged over the last tenth of the rounds. Name jobs to run only
-those.
+The score is a held-out loss, averaged over the last tenth of the rounds.
 """
 
 import argparse
@@ -163,12 +162,14 @@ def forecast():
 ROUNDS = {regression: 80, language: 80, transformer: 80}
 ROUNDS |= {segmentation: 60, recommender: 80, pretrained: 20}
 ROUNDS |= {autoencoder: 50, bag_of_words: 50, forecast: 50}
+JOBS = {job.__name__: job for job in ROUNDS}
+QUICK = [name for name in JOBS if name not in ("segmentation", "pretrained")]
 
 
-def run(job, seed, **options):
+def run(name, seed, _, **options):
     torch.manual_seed(seed)
-    rounds = ROUNDS[job]
-    model, x, y, loss_of, make_optimizer = job()
+    rounds = ROUNDS[JOBS[name]]
+    model, x, y, loss_of, make_optimizer = JOBS[name]()
     shards = torch.arange(1000, len(x)).chunk(20)
 
     def train(client, local):
@@ -191,26 +192,3 @@ def run(job, seed, **options):
     reports = [federation.round(cohort, train, evaluate) for cohort in cohorts]
     loss = fmean(report.metrics["test_loss"] for report in reports[-rounds // 10 :])
     return loss, federation.server.totals.saving
-
-
-def compare(jobs, run, description):
-    """Print each job's scores under both methods, by seed and in the mean."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("jobs", nargs="*", help="default: all")
-    parser.add_argument("--seeds", default="10,11,12")
-    parser.add_argument("--data-dir", default="data", help="torchvision's, for those that need it")
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    seeds = [int(seed) for seed in arguments.seeds.split(",")]
-    for job in jobs:
-        for method in (
-            ("fedavg", "fedahp") if job.__name__ in arguments.jobs or not arguments.jobs else ()
-        ):
-            scores, savings = zip(*(run(job, s, method, arguments) for s in seeds), strict=True)
-            each = ", ".join(f"{score:.4g}" for score in scores)
-            line = f"{job.__name__} {method}: {fmean(scores):.4g} ({each}), {fmean(savings):.0f}x"
-            print(line, flush=True)
-
-
-if __name__ == "__main__":
-    compare(ROUNDS, lambda job, seed, method, _: run(job, seed, method=method), __doc__)
