@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord
+from flwr.common.constant import SType
+from numpy.lib.format import write_array_header_1_0
+from numpy.typing import NDArray
 from torch import Tensor
 
 import fedahp_plugins as ahp
+
+_PLAIN = ("float16", "float32", "float64", "int64")
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Naming:
         return ArrayRecord({key: self._array(name, state[name]) for key, name in named})
 
     def state(self, record: ArrayRecord) -> dict[str, Tensor]:
-        state = record.to_torch_state_dict()
+        state = {key: torch.from_numpy(_read(array)) for key, array in record.items()}
         if not is_positional(record) or not (self.by_position or len(state) == len(self.names)):
             return state
         if len(state) != len(self.names):
@@ -59,9 +68,11 @@ class Naming:
         return cls([names[i] for i in order], notes.get("list", False), dtypes)
 
     def _array(self, name: str, tensor: Tensor) -> Array:
-        return Array(
-            tensor.to(getattr(torch, self.dtypes[name])) if name in self.dtypes else tensor
-        )
+        tensor = tensor.to(getattr(torch, self.dtypes[name])) if name in self.dtypes else tensor
+        values = tensor.detach().cpu().numpy()
+        header = _header(values.dtype, values.shape)
+        data = b"".join([header, values.ravel().view(np.uint8).data])
+        return Array(values.dtype.name, values.shape, SType.NUMPY, data)
 
 
 def all_names(layout: ahp.Layout) -> list[str]:
@@ -84,6 +95,24 @@ def is_positional(record: ArrayRecord) -> bool:
 
 def same_arrays(first: ArrayRecord, second: ArrayRecord) -> bool:
     return [a.data for a in first.values()] == [a.data for a in second.values()]
+
+
+def _read(array: Array) -> NDArray[Any]:
+    """As `Array.numpy`, which parses each header anew, and copies the values twice."""
+    if array.stype == SType.NUMPY and array.dtype in _PLAIN:
+        dtype = np.dtype(array.dtype)
+        header, size = _header(dtype, tuple(array.shape)), math.prod(array.shape)
+        if array.data.startswith(header) and len(array.data) == len(header) + size * dtype.itemsize:
+            return np.frombuffer(array.data, dtype, size, len(header)).reshape(array.shape).copy()
+    return array.numpy()
+
+
+@lru_cache(4096)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """What `np.save` puts before the values."""
+    file = io.BytesIO()
+    write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return file.getvalue()
 
 
 def _positions(count: int) -> list[str]:

@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedahp_plugins.codec.bits import transposed
 from fedahp_plugins.codec.entropy import Reader, Writer
 from fedahp_plugins.codec.numbers import Ints
+from fedahp_plugins.codec.packing import BITS
 from fedahp_plugins.codec.tensors import (
     SMALL,
     Quantised,
@@ -91,13 +93,24 @@ def read_quantised(
     for batch in _batches(sizes, [not prior for prior in priors]):
         edges = list(accumulate((sizes[index] for index in batch), initial=0))
         base = _guessed([(priors[index], steps[index]) for index in batch])
-        flat = narrow(torch.from_numpy(reader.integers(edges[-1], base)))
-        flat = flat if base is None else narrow(flat + torch.from_numpy(base))
+        read = narrow(torch.from_numpy(reader.integers(edges[-1], base)))
+        flat = (read if base is None else narrow(read + torch.from_numpy(base))).numpy()
         for index, (start, end) in zip(batch, pairwise(edges), strict=True):
-            tensors[index] = Quantised(
-                steps[index], _shaped(flat.numpy()[start:end], shapes[index])
-            )
+            tensors[index] = Quantised(steps[index], _shaped(flat[start:end], shapes[index]))
     return [tensors[index] for index in range(len(shapes))]
+
+
+def store_quantised(writer: Writer, tensors: Sequence[Quantised]) -> None:
+    """For state that does not travel: longer than `write_quantised`, and several times faster."""
+    fields = [(code_of_step(t.step), t.integers.itemsize) for t in tensors]
+    writer.raw(np.array(fields, "<u2"), compress=False)
+    write_values(writer, [tensor.integers for tensor in tensors])
+
+
+def restore_quantised(reader: Reader, shapes: Sequence[Shape]) -> list[Quantised]:
+    codes, widths = reader.raw(2 * len(shapes), np.dtype("<u2")).reshape(-1, 2).T.tolist()
+    tensors = read_values(reader, shapes, [BITS[width] for width in widths])
+    return [Quantised(step_of_code(code), t) for code, t in zip(codes, tensors, strict=True)]
 
 
 def _batches(sizes: Sequence[int], kinds: Sequence[Hashable]) -> Iterator[list[int]]:
@@ -118,18 +131,15 @@ def _guessed(priors: Sequence[tuple[Prior | None, float]]) -> Ints | None:
 
 def _joined(tensors: Sequence[Tensor]) -> Ints:
     """Tap by tap: a kernel's taps differ most in how much they learn; apart, gaps are regular."""
-    parts = [
-        (tensor.flatten(2).flatten(0, 1).T.contiguous() if tensor.dim() > 2 else tensor)
-        .cpu()
-        .numpy()
-        .ravel()
-        for tensor in tensors
-    ]
+    arrays = [tensor.cpu().numpy() for tensor in tensors]
+    parts = [(transposed(a.reshape(_by_tap(a.shape))) if a.ndim > 2 else a).ravel() for a in arrays]
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def _shaped(flat: NDArray[Any], shape: Shape) -> Tensor:
-    if len(shape) > 2:
-        taps = torch.from_numpy(flat).view(math.prod(shape[2:]), shape[0] * shape[1])
-        return taps.T.reshape(shape).contiguous()
-    return torch.from_numpy(flat.reshape(shape))
+    ordered = transposed(flat.reshape(_by_tap(shape)[::-1])) if len(shape) > 2 else flat
+    return torch.from_numpy(ordered.reshape(shape))
+
+
+def _by_tap(shape: Shape) -> Shape:
+    return shape[0] * shape[1], math.prod(shape[2:])

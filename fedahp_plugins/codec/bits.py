@@ -102,20 +102,20 @@ class BitWriter:
             return
         if compress and array.nbytes > _SHORTEST_FRAME:
             planes = array.ravel().view(np.uint8).reshape(-1, array.itemsize).T
-            packed = self.deflate(b"".join([plane.tobytes() for plane in planes]))
+            packed = self.deflate(np.ascontiguousarray(planes).data.cast("B"))
             if len(packed) < array.nbytes:
-                self.packed(packed)
+                self.blob(packed)
                 return
         self.number(0)
         self._aligned(array.tobytes())
 
-    def deflate(self, data: bytes) -> bytes:
+    def deflate(self, data: bytes | memoryview) -> bytes:
         return self._compressor.compress(data)
 
-    def packed(self, frame: bytes) -> None:
-        """What `deflate` gave, to be read as `raw`."""
-        self.number(len(frame))
-        self._aligned(frame)
+    def blob(self, data: bytes) -> None:
+        """Bytes with their length. What `deflate` gave can be read as `raw`, too."""
+        self.number(len(data))
+        self._aligned(data)
 
     def finish(self) -> bytes:
         self._aligned(b"")
@@ -221,7 +221,12 @@ class BitReader:
         if len(data) != length:
             raise damaged("a tensor has the wrong size")
         planes = np.frombuffer(data, np.uint8).reshape(dtype.itemsize, size)
-        return np.stack(list(planes), axis=1).view(dtype).reshape(size)
+        return transposed(planes).view(dtype).reshape(size)
+
+    def blob(self) -> memoryview:
+        length = self.number()
+        self._position += -self._position % 8
+        return self._take(8 * length)
 
     def _take(self, width: int) -> memoryview:
         """The bytes that the next `width` bits lie in."""
@@ -230,6 +235,13 @@ class BitReader:
         if end > self._end:
             raise damaged("it is cut short")
         return self._data[start >> 3 : end + 7 >> 3]
+
+
+def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A copy. Of few long rows, numpy's own would go by the short side, and take thrice as long."""
+    if 0 < 32 * len(matrix) < matrix.shape[1]:
+        return np.stack(list(matrix), axis=1)
+    return matrix.T.copy()
 
 
 def inflate(packed: bytes | memoryview, limit: int) -> bytes:

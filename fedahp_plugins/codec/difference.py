@@ -14,6 +14,8 @@ from fedahp_plugins.codec.batches import (
     Prior,
     read_quantised,
     read_values,
+    restore_quantised,
+    store_quantised,
     write_quantised,
     write_values,
 )
@@ -22,8 +24,9 @@ from fedahp_plugins.codec.grid import regrid
 from fedahp_plugins.codec.layout import Layout, Slot
 from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.codec.packing import pack, unpack
+from fedahp_plugins.codec.palette import read_palette, write_palette
 from fedahp_plugins.codec.start import checksum, draw
-from fedahp_plugins.codec.tensors import Quantised, read_palette, write_palette
+from fedahp_plugins.codec.tensors import Quantised
 from fedahp_plugins.errors import MessageError
 
 
@@ -62,16 +65,22 @@ class Known:
 
 
 def write_model(new: QuantisedModel, known: Known, coded: bool, hurry: bool = False) -> bytes:
-    """Unless `coded`, values travel plain."""
-    writer, layout = Writer(hurry), new.layout
+    """Unless `coded`, values travel plain. State that does not travel is written in a `hurry`."""
+    writer, layout = Writer(), new.layout
+
+    def offsets(part: Mapping[str, Quantised], held: Mapping[str, Quantised]) -> None:
+        names = writer.among(layout, part)
+        if hurry:
+            return store_quantised(writer, [part[name] for name in names])
+        priors = {n: _prior(held[n], known.layout[n], layout[n]) for n in writer.among(names, held)}
+        return write_quantised(writer, [part[name] for name in names], [*map(priors.get, names)])
+
+    writer.choice(hurry, 2)
     writer.choice(known.walk, 3)
     _write_bases(writer, new, known, coded)
-    names = writer.among(layout, new.grid)
-    builds = writer.among(names, known.grid)
-    priors = {name: _prior(known.grid[name], known.layout[name], layout[name]) for name in builds}
-    write_quantised(writer, [new.grid[name] for name in names], [*map(priors.get, names)])
+    offsets(new.grid, known.grid)
     if known.walk == Offset.WHOLE:
-        write_quantised(writer, [new.walk[n] for n in writer.among(layout, new.walk)])
+        offsets(new.walk, {})
     return writer.finish()
 
 
@@ -80,17 +89,19 @@ def read_model(
 ) -> QuantisedModel:
     reader, new = Reader(body), QuantisedModel(layout)
 
-    def offsets(names: list[str], priors: dict[str, Prior]) -> Iterator[tuple[str, Quantised]]:
+    def offsets(part: Mapping[str, Quantised]) -> Iterator[tuple[str, Quantised]]:
+        names = reader.among(layout)
         shapes = [layout[name].real_shape for name in names]
+        if hurry:
+            return zip(names, restore_quantised(reader, shapes), strict=True)
+        priors = {n: _prior(part[n], held.layout[n], layout[n]) for n in reader.among(names)}
         return zip(names, read_quantised(reader, shapes, [*map(priors.get, names)]), strict=True)
 
-    walk = reader.choice(3)
-    _read_bases(reader, new, held, start)
-    names = reader.among(layout)
-    priors = {n: _prior(held.grid[n], held.layout[n], layout[n]) for n in reader.among(names)}
-    new.grid.update(offsets(names, priors))
+    hurry, walk = bool(reader.choice(2)), reader.choice(3)
+    _read_bases(reader, new, held, start, hurry)
+    new.grid.update(offsets(held.grid))
     if walk == Offset.WHOLE:
-        new.walk.update(offsets(reader.among(layout), {}))
+        new.walk.update(offsets({}))
     elif walk == Offset.FROM_HELD:
         for name, old in held.walk.items():
             new.walk[name] = Quantised(old.step, held.layout[name].move(old.integers, layout[name]))
@@ -134,7 +145,11 @@ def _write_bases(writer: Writer, new: QuantisedModel, known: Known, coded: bool)
 
 
 def _read_bases(
-    reader: Reader, new: QuantisedModel, held: QuantisedModel, start: Mapping[str, Tensor]
+    reader: Reader,
+    new: QuantisedModel,
+    held: QuantisedModel,
+    start: Mapping[str, Tensor],
+    stored: bool,
 ) -> None:
     layout, bases = new.layout, {}
     shapes: dict[str, tuple[int, ...]] = {}
@@ -157,7 +172,7 @@ def _read_bases(
         elif coding == _Base.HELD:
             wanted = new.recipes[name] = reader.field(32)
             bases[name] = _own(start, slot, wanted)
-    values = {name: read_palette(reader, shapes.pop(name)) for name in reader.among(shapes)}
+    values = {name: read_palette(reader, shapes.pop(name), stored) for name in reader.among(shapes)}
     dtypes = [layout[name].work_dtype for name in shapes]
     values |= zip(shapes, read_values(reader, list(shapes.values()), dtypes), strict=True)
     for name, slot in layout.items():

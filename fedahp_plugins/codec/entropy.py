@@ -53,11 +53,6 @@ class Sparse:
 class Writer(BitWriter):
     """Collects numbers, arrays and raw bytes. `Reader` must ask for them in the same order."""
 
-    def __init__(self, hurry: bool = False) -> None:
-        """With `hurry`, large arrays go to zstd however sparse: for state that does not travel."""
-        super().__init__()
-        self._dense_from = 0 if hurry else _DENSE_FROM_SHARE
-
     def flags(self, flags: Flags) -> None:
         if flags.size:
             mostly_set = 2 * int(np.count_nonzero(flags)) > flags.size
@@ -96,7 +91,7 @@ class Writer(BitWriter):
     def integers(self, array: Ints, base: Ints | None = None) -> None:
         """An array of any density, whose values fit in 32 bits."""
         if array.size >= _DENSE_FROM_SIZE:
-            if np.count_nonzero(array) > self._dense_from * array.size:
+            if np.count_nonzero(array) > _DENSE_FROM_SHARE * array.size:
                 reach = max(int(array.max()), -int(array.min()))
                 width = 1 if reach < 1 << 7 else 2 if reach < 1 << 15 else 4
                 self.choice(width.bit_length(), 4)

@@ -35,7 +35,7 @@ def round_to_grid(change: Tensor, old: Quantised | None, step: float) -> Quantis
 def regrid(offset: Quantised, step: float) -> Tensor:
     """The integers that come nearest to `offset` on another step."""
     ratio = offset.step / step if step else 1.0
-    if reach(offset.integers) * abs(ratio - 1) < 0.5:
+    if offset.reach * abs(ratio - 1) < 0.5:
         return offset.integers
     return narrow(offset.integers.float().mul_(min(ratio, 1e9)).round_().clamp_(-1e9, 1e9))
 

@@ -6,7 +6,7 @@ A prune, its undoing, a sub-model and zero padding are all a move between two la
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -46,16 +46,16 @@ class Slot:
             for dim, size in enumerate(self.full_shape)
         )
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def work_dtype(self) -> torch.dtype:
         """The type that we compute in: sums in half precision would lose small updates."""
         return self.sum_dtype if self.role in ("trained", "buffer") else self.dtype
 
-    @property
+    @cached_property
     def sum_dtype(self) -> torch.dtype:
         """The type of its changes. A frozen tensor is held in it only once it has changed."""
         return torch.promote_types(self.dtype, torch.float32)
@@ -67,7 +67,7 @@ class Slot:
 
     @property
     def unpruned(self) -> Slot:
-        return replace(self, kept={})
+        return replace(self, kept={}) if self.kept else self
 
     @property
     def real_shape(self) -> tuple[int, ...]:
@@ -79,7 +79,8 @@ class Slot:
         return self.sum_dtype.to_real()
 
     def from_real(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.to(self.real_dtype).reshape(self.real_shape)
+        tensor = as_type(tensor, self.real_dtype)
+        tensor = tensor if tensor.shape == self.real_shape else tensor.reshape(self.real_shape)
         return torch.view_as_complex(tensor.contiguous()) if self.dtype.is_complex else tensor
 
     def covers(self, other: Slot) -> bool:
@@ -108,6 +109,11 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds to find that it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
+
+
 def _positions(mask: NDArray[np.bool_], like: Tensor) -> Tensor:
     return torch.from_numpy(np.flatnonzero(mask)).to(like.device)
 
@@ -117,6 +123,7 @@ class Layout(Mapping[str, Slot]):
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._slots = {slot.name: slot for slot in slots}
+        self._by_role: dict[tuple[Role, ...], tuple[Slot, ...]] = {}
 
     def __getitem__(self, name: str) -> Slot:
         return self._slots[name]
@@ -127,8 +134,24 @@ class Layout(Mapping[str, Slot]):
     def __len__(self) -> int:
         return len(self._slots)
 
-    def with_role(self, *roles: Role) -> list[Slot]:
-        return [slot for slot in self._slots.values() if slot.role in roles]
+    def __contains__(self, name: object) -> bool:
+        return name in self._slots
+
+    def values(self) -> ValuesView[Slot]:
+        return self._slots.values()
+
+    def items(self) -> ItemsView[str, Slot]:
+        return self._slots.items()
+
+    @cached_property
+    def size(self) -> int:
+        """The entries of all tensors."""
+        return sum(slot.size for slot in self.values())
+
+    def with_role(self, *roles: Role) -> Sequence[Slot]:
+        if roles not in self._by_role:
+            self._by_role[roles] = tuple(slot for slot in self.values() if slot.role in roles)
+        return self._by_role[roles]
 
     @property
     def parameters(self) -> int:
@@ -171,7 +194,7 @@ class Layout(Mapping[str, Slot]):
         """Our tensors out of a user's state dict, checked, in their working types."""
         require_keys(self, state)
         self.check_shapes(state)
-        return {s.name: state[s.name].detach().to(s.work_dtype) for s in self.values()}
+        return {s.name: as_type(state[s.name].detach(), s.work_dtype) for s in self.values()}
 
     def check_shapes(self, state: Mapping[str, Tensor]) -> None:
         for slot in self.values():

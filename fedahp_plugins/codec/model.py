@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedahp_plugins.codec.layout import Layout, Tensors, real
+from fedahp_plugins.codec import heap
+from fedahp_plugins.codec.layout import Layout, Tensors, as_type, real
 from fedahp_plugins.codec.lazy import Lazy
-from fedahp_plugins.codec.tensors import Quantised
+from fedahp_plugins.codec.tensors import IN_CACHE, Quantised
 
 #: How to get a base without its values: a checksum of the user's own, or what `draw` takes.
 Recipe = int | list[Any]
@@ -34,7 +35,10 @@ class QuantisedModel:
     @property
     def weights(self) -> Tensors:
         """Made as they are read, and not kept here: they would more than double the model."""
-        return Lazy(self.base, lambda name: self._sum(name, self.grid, self.walk))
+        return Lazy(self.base, self.weight)
+
+    def weight(self, name: str) -> Tensor:
+        return self._sum(name, self.grid, self.walk)
 
     def under_grid(self, name: str) -> Tensor:
         """What the grid's steps are added to."""
@@ -42,12 +46,17 @@ class QuantisedModel:
 
     def _sum(self, name: str, *parts: dict[str, Quantised]) -> Tensor:
         """Products, then sums: each is rounded alike on any CPU, as a fused one is not."""
-        offsets = [part[name] for part in parts if name in part]
+        slot, offsets = self.layout[name], [part[name] for part in parts if name in part]
         if not offsets:
-            return self.base[name].to(self.layout[name].work_dtype)
-        total = self.base[name].to(self.layout[name].sum_dtype, copy=True)
+            return as_type(self.base[name], slot.work_dtype)
+        total = heap.empty(self.base[name].shape, slot.sum_dtype).copy_(self.base[name])
+        sums = real(total).numpy().reshape(-1)
         for offset in offsets:
-            real(total).add_(offset.values(real(total).dtype))
+            integers = offset.integers.numpy().reshape(-1)
+            for start in range(0, len(sums), IN_CACHE):
+                product = integers[start : start + IN_CACHE].astype(sums.dtype)
+                product *= offset.step
+                sums[start : start + IN_CACHE] += product
         return total
 
     def moved_to(self, layout: Layout) -> QuantisedModel:
@@ -66,4 +75,8 @@ class QuantisedModel:
 
 
 def same(first: Tensor, second: Tensor) -> bool:
-    return first is second or (first.dtype == second.dtype and torch.equal(first, second))
+    if first is second or first.dtype != second.dtype or first.shape != second.shape:
+        return first is second
+    if first.is_floating_point() or first.is_complex():
+        return torch.equal(first, second)
+    return bool((first.numpy() == second.numpy()).all())  # ten times as fast

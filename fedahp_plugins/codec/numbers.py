@@ -180,7 +180,7 @@ def _write_huffman(writer: BitWriter, bins: Ints, counts: Ints, rival_bits: floa
     if 8 * len(frame) + counts.dot(code.widths.take(used)) + _FRAME_BITS >= rival_bits:
         return False
     writer.field(2 * (_HUFFMAN_PAIRS if in_pairs else _HUFFMAN) + 1, 3)
-    writer.packed(frame)
+    writer.blob(frame)
     return True
 
 

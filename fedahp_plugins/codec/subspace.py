@@ -16,11 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
-from fedahp_plugins.codec.layout import Layout, Slot
+from fedahp_plugins.codec.layout import Layout, Slot, as_type
 from fedahp_plugins.codec.rotated import step_for
 from fedahp_plugins.codec.tensors import (
-    CHUNK,
+    IN_CACHE,
     Quantised,
     coprime_from,
     narrow,
@@ -33,6 +34,8 @@ from fedahp_plugins.codec.tensors import (
 _MAX_INTEGER = 1 << 23
 #: A move's scale is a whole number of units, and at least this many: it is then right to 6%.
 _MIN_MULTIPLE = 8
+#: There, each call costs more than the cache saves.
+_ON_A_GPU = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -47,29 +50,44 @@ class Subspace:
         return cls(seed, math.prod(slot.real_shape), width)
 
     def project(self, tensor: Tensor) -> Tensor:
-        coordinates = tensor.new_zeros(self.width)
+        sums = tensor.new_zeros(self._at_once(tensor), self.width)
         for part, signs in self._rows(tensor.reshape(-1)):
-            coordinates[: part.shape[1]] += (part * signs).sum(0)
-        return coordinates
+            same = part.shape == sums.shape
+            (sums if same else sums[: len(part), : part.shape[1]]).addcmul_(part, signs)
+        return sums.sum(0) if len(sums) > 1 else sums[0]
 
     def spread(self, coordinates: Tensor, onto: Tensor | None = None) -> Tensor:
         """The flat vector that has these coordinates, added to `onto` in place if given."""
-        vector = coordinates.new_zeros(self.size) if onto is None else onto.view(-1)
+        vector = (
+            heap.empty([self.size], coordinates.dtype).zero_() if onto is None else onto.view(-1)
+        )
+        coordinates = as_type(coordinates, vector.dtype)
         for part, signs in self._rows(vector):
-            part.addcmul_(signs, coordinates[: part.shape[1]].to(part.dtype))
+            part.addcmul_(signs, coordinates[: part.shape[1]])
         return vector
+
+    def energy(self, coordinates: Tensor) -> float:
+        """The squared norm of what `spread` would give."""
+        count, rest = divmod(self.size, self.width)
+        return float(count * (coordinates @ coordinates) + coordinates[:rest] @ coordinates[:rest])
+
+    def _at_once(self, like: Tensor) -> int:
+        entries = IN_CACHE if like.is_cpu else _ON_A_GPU
+        return max(min(entries, self.size) // self.width, 1)
 
     def _rows(self, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The vector in rows of `width`. Each row's signs are the last one's, shifted by one."""
         count, rest = divmod(self.size, self.width)
         words = np.random.PCG64(self.seed).random_raw((count + self.width) // 64 + 1)
-        bits = torch.from_numpy(np.unpackbits(words.astype("<u8").view(np.uint8)))
-        signs = (1 - 2 * bits.to(vector)).as_strided((count + 1, self.width), (1, 1))
-        rows = vector[: self.size - rest].view(count, self.width)
-        at_once = max(CHUNK // self.width, 1)
-        yield from zip(rows.split(at_once), signs[:count].split(at_once), strict=True)
+        bits = np.unpackbits(words.astype("<u8").view(np.uint8)).view(np.int8)
+        signs = torch.from_numpy(1 - bits - bits).to(vector.device, vector.dtype)
+        at_once = self._at_once(vector)
+        for row in range(0, count, at_once):
+            shape = min(at_once, count - row), self.width
+            part = vector[row * self.width : (row + shape[0]) * self.width].view(shape)
+            yield part, signs.as_strided(shape, (1, 1), row)
         if rest:
-            yield vector[None, -rest:], signs[count:, :rest]
+            yield vector[None, -rest:], signs[None, count : count + rest]
 
 
 def width_for(size: int, ratio: float) -> int:
@@ -114,11 +132,12 @@ def advance(walk: Quantised | None, moves: Sequence[tuple[Slot, Move]], slot: Sl
     if not extent < 1 << 31:
         raise damaged("its steps add up to more than a tensor can hold")
     dtype = torch.int16 if extent < 1 << 15 else torch.int32
-    total = torch.zeros(slot.real_shape, dtype=dtype)
-    if walk:
-        total.add_(walk.integers, alpha=min(round(walk.step / unit), max(int(extent), 1)))
+    total, most = heap.empty(slot.real_shape, dtype), max(int(extent), 1)
+    total.copy_(walk.integers) if walk else total.zero_()
+    if walk and walk.step != unit:
+        total *= min(round(walk.step / unit), most)
     for source, move in moves:
-        units = (move.integers.long() * round(move.multiple * move.unit / unit)).to(dtype)
+        units = move.integers.to(dtype) * min(round(move.multiple * move.unit / unit), most)
         if source.covers(slot) and slot.covers(source):
             move.subspace.spread(units, onto=total)
         else:
@@ -129,7 +148,7 @@ def advance(walk: Quantised | None, moves: Sequence[tuple[Slot, Move]], slot: Sl
 def _extent(walk: Quantised | None, moves: Sequence[Move]) -> float:
     """A bound on the integers after these moves, in the last one's unit."""
     total = sum(move.unit * move.multiple * reach(move.integers) for move in moves)
-    return (total + (walk.step * reach(walk.integers) if walk else 0)) / moves[-1].unit
+    return (total + (walk.step * walk.reach if walk else 0)) / moves[-1].unit
 
 
 def write_moves(layout: Layout, moves: dict[str, Move]) -> bytes:

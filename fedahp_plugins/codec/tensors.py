@@ -1,20 +1,24 @@
-"""A tensor in a coded stream, exact or from a palette; and whole numbers of steps."""
+"""Exact tensors in a coded stream, whole numbers of steps, and measures of a tensor's size."""
 
 from __future__ import annotations
 
 import math
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
+from fedahp_plugins.codec.layout import as_type
 from fedahp_plugins.codec.packing import bits_dtype, from_bits, to_bits
 
 #: Large tensors are worked on in parts of this size, so that temporaries stay small.
 CHUNK = 1 << 18
+#: Parts of this size stay in the processor's cache from one simple operation to the next.
+IN_CACHE = 1 << 16
 #: Tensors up to this size are coded together.
 SMALL = 2048
 _SAMPLE_SIZE = 4096
@@ -28,6 +32,10 @@ class Quantised:
 
     step: float
     integers: Tensor
+
+    @cached_property
+    def reach(self) -> float:
+        return reach(self.integers)
 
     def values(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.integers.to(dtype, copy=True).mul_(self.step)
@@ -62,9 +70,8 @@ def read_step(reader: Reader) -> float:
 def narrow(integers: Tensor) -> Tensor:
     """Whole numbers in a small type that also holds the difference of any two."""
     largest = reach(integers)
-    return integers.to(
-        torch.int8 if largest < 64 else torch.int16 if largest < 16384 else torch.int32
-    )
+    dtype = torch.int8 if largest < 64 else torch.int16 if largest < 16384 else torch.int32
+    return as_type(integers, dtype)
 
 
 def reach(tensor: Tensor) -> float:
@@ -80,28 +87,6 @@ def write_exact(writer: Writer, tensor: Tensor, compress: bool = True) -> None:
 def read_exact(reader: Reader, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     count = math.prod(shape) * (1 + dtype.is_complex)
     return from_bits(reader.raw(count, bits_dtype(dtype)), dtype, shape)
-
-
-def write_palette(writer: Writer, tensor: Tensor) -> None:
-    """A bfloat16 tensor with few distinct values, losslessly: the values, then which is where."""
-    bits = to_bits(tensor).view(np.uint16)
-    present = np.zeros(1 << 16, bool)
-    present[bits] = True
-    palette = np.flatnonzero(present)
-    lookup = np.zeros(1 << 16, np.uint8 if len(palette) <= 256 else np.uint16)
-    lookup[palette] = np.arange(len(palette))
-    writer.number(len(palette))
-    writer.raw(palette.astype("<u2"))
-    writer.raw(lookup.take(bits))
-
-
-def read_palette(reader: Reader, shape: tuple[int, ...]) -> Tensor:
-    count = reader.number()
-    if count > 1 << 16:
-        raise damaged("a palette is too long")
-    palette = reader.raw(count, np.dtype("<i2"))
-    indices = reader.raw(math.prod(shape), np.dtype("u1" if count <= 256 else "<u2"))
-    return from_bits(palette.take(indices), torch.bfloat16, shape)
 
 
 def round_buffer(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fedahp_plugins.codec.batches import read_quantised, write_quantised
+from fedahp_plugins.codec.batches import restore_quantised, store_quantised
 from fedahp_plugins.codec.difference import Known, Offset, write_model
 from fedahp_plugins.codec.entropy import Reader, Writer
 from fedahp_plugins.codec.layout import Layout
@@ -173,15 +173,15 @@ class Downloads:
         if past is None:
             return {}
         slots = [past.layout[name] for name in past.names]
-        offsets = read_quantised(Reader(past.coded), [slot.real_shape for slot in slots])
+        offsets = restore_quantised(Reader(past.coded), [slot.real_shape for slot in slots])
         return {
             slot.name: Quantised(offset.step, slot.move(offset.integers, layout[slot.name]))
             for slot, offset in zip(slots, offsets, strict=True)
         }
 
     def _remember(self) -> None:
-        version, writer = self._shared.version, Writer(hurry=True)
-        write_quantised(writer, list(version.quantised.grid.values()))
+        version, writer = self._shared.version, Writer()
+        store_quantised(writer, list(version.quantised.grid.values()))
         names = list(version.quantised.grid)
         self._history[version.number] = _PastGrid(version.layout, names, writer.finish())
         self._parcels.clear()

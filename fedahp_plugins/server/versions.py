@@ -76,7 +76,7 @@ class Version:
                 new.walk[name] = advance(
                     old.walk.get(name), [(slot, publication.moves[name])], slot
                 )
-                weights[name] = peek(new.weights, name)  # the server knows no more than clients
+                weights[name] = new.weight(name)  # the server knows no more than clients
             elif name not in changed and not same(weights[name], peek(self.weights, name)):
                 value = weights[name].to(slot.work_dtype)
                 new.base[name] = round_buffer(value) if coded and slot.role == "buffer" else value

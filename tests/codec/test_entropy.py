@@ -38,7 +38,7 @@ def coded(array, base=None):
 @pytest.mark.parametrize("seed", range(30))
 def test_whatever_is_written_reads_back(seed):
     rng = np.random.default_rng(seed)
-    writer, arrays = Writer(hurry=seed % 2), []
+    writer, arrays = Writer(), []
     for _ in range(6):
         size = int(rng.choice([0, 1, 2, 100, 5000, 40_000]))
         reach = int(rng.choice([1, 3, 127, 128, 40_000, 2**31 - 1]))

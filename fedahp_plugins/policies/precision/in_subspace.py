@@ -105,16 +105,18 @@ class InSubspace:
         coordinates, rounded = coordinates.float(), move.coordinates()
         # What lies along the update would look like a repair of it in any steady descent.
         along = float(rounded @ coordinates) / energy(coordinates)
-        update, error = part.spread(coordinates), part.spread(along * coordinates - rounded)
-        probe = torch.zeros_like(error)
-        if state.get("size") == self._size:  # else it was pruned
+        error = along * coordinates - rounded
+        if state.get("size") == self._size:
             probe = state["probe"].float()
+        else:  # it is new, or was pruned
+            probe = torch.zeros(part.size, dtype=torch.float32)
         # Each round counts relative to its update, or the large early ones would drown the rest.
-        state["undone"] = state.get("undone", 0.0) + float(update @ probe) / own
-        chance = energy(update) / own * energy(probe) / own / len(probe)
+        state["undone"] = state.get("undone", 0.0) + float(coordinates @ part.project(probe)) / own
+        chance = part.energy(coordinates) / own * energy(probe) / own / len(probe)
         state["variance"] = state.get("variance", 0.0) + chance
         state["probed"] = state.get("probed", 0.0) + state.get("last", 0.0) / own
-        state.update(probe=(probe + error).bfloat16(), last=energy(error), size=self._size)
+        probe = part.spread(error, onto=probe).bfloat16()
+        state.update(probe=probe, last=part.energy(error), size=self._size)
 
 
 def _bits(noise: float) -> float:

@@ -42,7 +42,7 @@ def on_grid(
     name, model = change.slot.name, run.quantised
     old, new = peek(aggregation.previous, name), aggregation.weights[name]
     update = real(new - old).flatten()
-    held_back = real(old - peek(model.weights, name)).flatten().to(update)
+    held_back = real(old - model.weight(name)).flatten().to(update)
     # Over a long run, lag comes and goes in long waves.
     span = max(_SPAN, run.round / _SPANS_IN_A_RUN)
     lag = _smoothed(state, "lag", float(update @ held_back) / change.energy, span)
