@@ -16,6 +16,8 @@ from fedahp_plugins.errors import ConfigError, FedAHPError, PluginError
 from fedahp_plugins.methods import BUILT_IN
 from fedahp_plugins.values import State
 
+_NESTED = dict, list
+
 
 def load_built_in(name: str) -> object:
     module, _, factory = BUILT_IN[name].partition(":")
@@ -49,7 +51,7 @@ def load_plugin(name: str) -> object:
 def copy_containers(value: Any) -> Any:
     """A copy of nested dicts and lists that shares their tensors."""
     if isinstance(value, dict):
-        return {key: copy_containers(item) for key, item in value.items()}
+        return {k: copy_containers(v) if isinstance(v, _NESTED) else v for k, v in value.items()}
     return [copy_containers(item) for item in value] if isinstance(value, list) else value
 
 

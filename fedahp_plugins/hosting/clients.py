@@ -82,7 +82,8 @@ class Clients:
         """Deliver the reply. Local entries count only with it, as they may have diverged too."""
         key = str(client_id)
         if deliver(server, client_id, reply, seconds):
-            self.local.keep(client_id, local)
+            if local:  # else each client would have an empty entry in each checkpoint
+                self.local.keep(client_id, local)
             self._greeted.add(key)
         if key in self._busy:  # else its turn was in another process
             self._live[key] = self._busy.pop(key)
