@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import Arrays, as_tensors
-from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.layout import Layout, Tensors, as_type
 from fedahp_plugins.codec.lazy import Lazy, peek
 from fedahp_plugins.errors import MessageError
 
@@ -29,7 +29,8 @@ def changes(
 
     def start(name: str) -> Tensor:
         """A half-precision model started from rounded weights, and that rounding is no update."""
-        return peek(received, name).to(layout[name].dtype).to(trained[name].device)
+        weight = as_type(peek(received, name), layout[name].dtype)
+        return weight if trained[name].is_cpu else weight.to(trained[name].device)
 
     names = [
         slot.name
@@ -41,7 +42,7 @@ def changes(
     def delta(name: str) -> Tensor:
         if name in trim_at:  # a pass that keeps a little of each delta leaves gaps
             heap.trim(layout)
-        return (trained[name].to(layout[name].sum_dtype) - start(name)).contiguous()
+        return (as_type(trained[name], layout[name].sum_dtype) - start(name)).contiguous()
 
     # A large model's are made again at each read, which trades time for memory.
     deltas = Lazy(names, delta) if heap.is_large(layout) else {n: delta(n) for n in names}

@@ -9,7 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedahp_plugins.codec.tensors import CHUNK, Quantised, narrow, reach, round_step, sample
+from fedahp_plugins.codec.packing import bits_dtype
+from fedahp_plugins.codec.tensors import (
+    IN_CACHE,
+    Quantised,
+    narrow_type,
+    reach,
+    round_step,
+    sample_stride,
+)
 
 #: A weight moves on the grid only when it is this many steps off: else noise would flip it often.
 _HYSTERESIS = 0.6
@@ -21,15 +29,15 @@ def round_to_grid(change: Tensor, old: Quantised | None, step: float) -> Quantis
 
     If the step grows with the change, what merely goes on in the same direction costs nothing.
     """
-    step = round_step(max(step, 2**-23 * reach(change), 1e-37))
-    guess = regrid(old, step) if old else torch.zeros(change.shape, dtype=torch.int8)
-    gain = _gain(sample(change).numpy() / step, sample(guess).numpy())
-    flat, near = change.numpy().ravel(), guess.numpy().ravel()
-    parts = [
-        narrow(torch.from_numpy(_rounded(flat[s : s + CHUNK] / step, near[s : s + CHUNK], gain)))
-        for s in range(0, len(flat) or 1, CHUNK)
-    ]
-    return Quantised(step, (torch.cat(parts) if len(parts) > 1 else parts[0]).view(change.shape))
+    step, flat = round_step(max(step, 2**-23 * reach(change), 1e-37)), change.numpy().ravel()
+    near = regrid(old, step).numpy().ravel() if old else np.zeros(len(flat), np.int8)
+    some = slice(None, None, sample_stride(len(flat)))
+    gain = _gain(flat[some] / step, near[some])
+    parts = []
+    for start in range(0, len(flat) or 1, IN_CACHE):
+        part = _rounded(flat[start : start + IN_CACHE] / step, near[start : start + IN_CACHE], gain)
+        parts.append(_narrow(part, np.abs(part).max(initial=0)))
+    return Quantised(step, torch.from_numpy(np.concatenate(parts).reshape(change.shape)))
 
 
 def regrid(offset: Quantised, step: float) -> Tensor:
@@ -37,12 +45,21 @@ def regrid(offset: Quantised, step: float) -> Tensor:
     ratio = offset.step / step if step else 1.0
     if offset.reach * abs(ratio - 1) < 0.5:
         return offset.integers
-    return narrow(offset.integers.float().mul_(min(ratio, 1e9)).round_().clamp_(-1e9, 1e9))
+    scaled = offset.integers.numpy().astype(np.float32)
+    scaled *= np.float32(min(ratio, 1e9))
+    largest = np.rint(np.float32(offset.reach) * np.float32(min(ratio, 1e9)))
+    if largest > 1e9:
+        scaled.clip(-1e9, 1e9, out=scaled)
+    return torch.from_numpy(_narrow(np.rint(scaled, out=scaled), largest))
+
+
+def _narrow(integers: NDArray[Any], largest: float) -> NDArray[Any]:
+    return integers.astype(bits_dtype(narrow_type(largest)))
 
 
 def _rounded(exact: NDArray[Any], guess: NDArray[Any], gain: float) -> NDArray[Any]:
-    stretched = _within(exact, 1) * (gain - 1) + exact
-    near = guess.astype(exact.dtype)
+    stretched = exact if gain == 1 else _within(exact, 1.0) * (gain - 1) + exact
+    near = guess.astype(exact.dtype, copy=False)
     moves = np.abs(stretched - near) > _HYSTERESIS
     rounded: NDArray[Any] = (np.rint(stretched) - near) * moves + near  # np.where is slower
     return rounded
@@ -53,7 +70,7 @@ def _gain(exact: NDArray[Any], guess: NDArray[Any]) -> float:
 
     A coarse grid drops the many small ones, and a short run would end that much behind.
     """
-    exact, guess, gain = _within(exact, 4), _within(guess, 4), 1.0
+    exact, guess, gain = _within(exact, 4.0), _within(guess.astype(exact.dtype), 4.0), 1.0
     energy = float(exact.dot(exact))
     for _ in range(4):
         reached, before = max(float(_rounded(exact, guess, gain).dot(exact)), 1e-9), gain
@@ -63,7 +80,7 @@ def _gain(exact: NDArray[Any], guess: NDArray[Any]) -> float:
     return round(gain, 2)
 
 
-def _within(values: NDArray[Any], bound: int) -> NDArray[Any]:
+def _within(values: NDArray[Any], bound: float) -> NDArray[Any]:
     """As `clip`, which takes several times as long on a short array."""
     clipped: NDArray[Any] = np.minimum(np.maximum(values, -bound), bound)
     return clipped

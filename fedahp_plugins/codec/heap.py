@@ -26,7 +26,7 @@ _HUGE_PAGE, _MADV_HUGEPAGE = 1 << 21, 14
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """In huge pages, if there are any: mapping small ones takes longer than filling them."""
-    tensor = torch.empty(shape, dtype=dtype)
+    tensor = torch.empty(size=shape, dtype=dtype)
     if _libc and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), tensor.nbytes - skipped

@@ -49,14 +49,15 @@ class QuantisedModel:
         slot, offsets = self.layout[name], [part[name] for part in parts if name in part]
         if not offsets:
             return as_type(self.base[name], slot.work_dtype)
-        total = heap.empty(self.base[name].shape, slot.sum_dtype).copy_(self.base[name])
-        sums = real(total).numpy().reshape(-1)
+        base = self.base[name]
+        total = heap.empty(base.shape, slot.sum_dtype).copy_(base)
+        sums = real(total).numpy().ravel()
         for offset in offsets:
-            integers = offset.integers.numpy().reshape(-1)
+            integers = offset.integers.numpy().ravel()
             for start in range(0, len(sums), IN_CACHE):
-                product = integers[start : start + IN_CACHE].astype(sums.dtype)
-                product *= offset.step
-                sums[start : start + IN_CACHE] += product
+                part = integers[start : start + IN_CACHE].astype(sums.dtype)
+                part *= offset.step
+                sums[start : start + IN_CACHE] += part
         return total
 
     def moved_to(self, layout: Layout) -> QuantisedModel:

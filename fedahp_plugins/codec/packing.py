@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, BinaryIO
 
 import msgpack
@@ -44,6 +45,7 @@ def from_bits(bits: NDArray[Any], dtype: torch.dtype, shape: tuple[int, ...]) ->
     return tensor != 0 if dtype == torch.bool else tensor.view(dtype)
 
 
+@cache
 def bits_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype(f"<i{dtype.to_real().itemsize}")
 

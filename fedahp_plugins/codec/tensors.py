@@ -68,16 +68,20 @@ def read_step(reader: Reader) -> float:
 
 
 def narrow(integers: Tensor) -> Tensor:
-    """Whole numbers in a small type that also holds the difference of any two."""
-    largest = reach(integers)
-    dtype = torch.int8 if largest < 64 else torch.int16 if largest < 16384 else torch.int32
-    return as_type(integers, dtype)
+    return as_type(integers, narrow_type(reach(integers)))
+
+
+def narrow_type(largest: float) -> torch.dtype:
+    """A small type for whole numbers that also holds the difference of any two."""
+    return torch.int8 if largest < 64 else torch.int16 if largest < 16384 else torch.int32
 
 
 def reach(tensor: Tensor) -> float:
     """The largest absolute value, in one pass; NaN if there is one."""
-    low, high = torch.aminmax(tensor) if tensor.numel() else (0, 0)
-    return max(-float(low), float(high))
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor)
+    return float(max(-low.item(), high.item()))
 
 
 def write_exact(writer: Writer, tensor: Tensor, compress: bool = True) -> None:
@@ -107,15 +111,19 @@ def coprime_from(number: int, size: int) -> int:
 
 def sample(tensor: Tensor) -> Tensor:
     """A few thousand entries, the same ones on any machine."""
-    flat, size = tensor.flatten(), tensor.numel()
-    return flat[:: coprime_from(size // _SAMPLE_SIZE, size)] if size >= 2 * _SAMPLE_SIZE else flat
+    stride = sample_stride(tensor.numel())
+    return tensor.flatten()[::stride] if stride > 1 else tensor.flatten()
+
+
+def sample_stride(size: int) -> int:
+    return coprime_from(size // _SAMPLE_SIZE or 1, size)
 
 
 def typical_size(tensor: Tensor) -> float:
     """The RMS of the non-zero entries, with outliers held back."""
-    values = sample(tensor).cpu().numpy()
-    if len(values) < tensor.numel() and np.count_nonzero(values) < 64:
-        values = tensor.flatten().cpu().numpy()
+    values = (tensor if tensor.numel() <= _SAMPLE_SIZE else sample(tensor)).cpu().numpy()
+    if values.size < tensor.numel() and np.count_nonzero(values) < 64:
+        values = tensor.cpu().numpy()
     sizes = np.abs(values[values != 0]).astype(np.float64)
     if not len(sizes):
         return 0.0

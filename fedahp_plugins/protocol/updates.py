@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedahp_plugins.codec.batches import read_quantised, read_values, write_quantised, write_values
 from fedahp_plugins.codec.entropy import Reader, Writer
-from fedahp_plugins.codec.layout import Layout, Role, Slot, Tensors, real
+from fedahp_plugins.codec.layout import Layout, Role, Slot, Tensors, as_type, real
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.pool import can_pool, read_pool, write_pool
 from fedahp_plugins.codec.rotated import Rotations, read_rotated, write_rotated
@@ -135,7 +135,7 @@ def _write_deltas(
         writer.number(subspaces[name].width)
 
     def delta(name: str) -> Tensor:
-        return peek(deltas, name).to(layout[name].sum_dtype)
+        return as_type(peek(deltas, name), layout[name].sum_dtype)
 
     def values(name: str) -> Tensor:
         whole = real(delta(name))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from fedahp_plugins import Aggregation, Run
 from fedahp_plugins.codec.grid import round_to_grid
 from fedahp_plugins.codec.layout import real
 from fedahp_plugins.codec.lazy import peek
-from fedahp_plugins.codec.tensors import Quantised, sample, typical_size
+from fedahp_plugins.codec.tensors import Quantised, sample_stride, typical_size
 from fedahp_plugins.policies.precision import pile
-from fedahp_plugins.policies.precision.measure import Change, energy
+from fedahp_plugins.policies.precision.measure import Change
 from fedahp_plugins.policies.precision.sparse import faint_size
 from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
@@ -41,12 +44,12 @@ def on_grid(
 ) -> Quantised:
     name, model = change.slot.name, run.quantised
     old, new = peek(aggregation.previous, name), aggregation.weights[name]
-    update = real(new - old).flatten()
-    held_back = real(old - model.weight(name)).flatten().to(update)
+    update = real(new - old).numpy().ravel()
+    held_back = real(old - model.weight(name)).numpy().ravel().astype(update.dtype, copy=False)
     # Over a long run, lag comes and goes in long waves.
     span = max(_SPAN, run.round / _SPANS_IN_A_RUN)
-    lag = _smoothed(state, "lag", float(update @ held_back) / change.energy, span)
-    undone = max(_undone(state, update, held_back), 0) * energy(held_back) / change.energy
+    lag = _smoothed(state, "lag", _dot(update, held_back) / change.energy, span)
+    undone = max(_undone(state, update, held_back), 0) * _dot(held_back, held_back) / change.energy
     repair = max(lag, _smoothed(state, "swing", undone, _SPAN))
     update_size = _rms_where_moved(update, change.energy)
     del update, held_back
@@ -86,19 +89,24 @@ def _smoothed(state: State, key: str, value: float, span: float) -> float:
     return mean
 
 
-def _undone(state: State, update: Tensor, held_back: Tensor) -> float:
+def _undone(state: State, update: NDArray[Any], held_back: NDArray[Any]) -> float:
     """The share of the last round's fresh error that this update undoes, beyond all chance.
 
     Near an optimum, weights swing between two steps, and ask for nothing on balance.
     """
-    update, now = sample(update), sample(held_back).clone()
-    before, state["held_back"] = state.get("held_back"), now
-    if before is None or before.shape != now.shape or not (fresh := energy(now - before)):
+    stride = sample_stride(len(update))
+    now, before = held_back[::stride].copy(), state.get("held_back")
+    state["held_back"] = torch.from_numpy(now)
+    if before is None or before.shape != now.shape or not (fresh := now - before.numpy()).any():
         return 0.0
-    terms = update * (now - before)
-    return (float(terms.sum()) - _SURE * math.sqrt(energy(terms))) / fresh
+    terms = update[::stride] * fresh.astype(np.float64)
+    return (float(terms.sum()) - _SURE * math.sqrt(_dot(terms, terms))) / (_dot(fresh, fresh) or 1)
 
 
-def _rms_where_moved(update: Tensor, total: float) -> float:
-    some = sample(update)
-    return math.sqrt(total * len(some) / max(int(some.count_nonzero()), 1) / len(update))
+def _rms_where_moved(update: NDArray[Any], total: float) -> float:
+    some = update[:: sample_stride(len(update))]
+    return math.sqrt(total * len(some) / max(int(np.count_nonzero(some)), 1) / len(update))
+
+
+def _dot(first: NDArray[Any], second: NDArray[Any]) -> float:
+    return float(first.dot(second))
