@@ -25,6 +25,7 @@ _HOMES = {
     "server.run": ["Run"],
     "server.server": ["Server"],
     "structure.copies": ["copy_model"],
+    "codec.fixed_point": ["FixedPoint"],
     "codec.layout": ["Layout"],
     "structure.resize": ["load_state_dict", "unpadding"],
     "values": [
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from fedahp_plugins.client.budget import budgeted as budgeted
     from fedahp_plugins.client.client import Client as Client
     from fedahp_plugins.client.gradients import GradientMeter as GradientMeter
+    from fedahp_plugins.codec.fixed_point import FixedPoint as FixedPoint
     from fedahp_plugins.codec.layout import Layout as Layout
     from fedahp_plugins.codec.tensors import Quantised as Quantised
     from fedahp_plugins.codec.tensors import round_step as round_step

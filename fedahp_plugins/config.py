@@ -32,6 +32,7 @@ class Config(Options):
 
     start: Literal["send", "held", "seed"] = "send"
     aggregation: Literal["auto", "mean", "updates"] = "auto"
+    privacy: Literal["none", "secure", "central"] = "none"
 
     rho_min: float = Field(default=0.0, ge=0, lt=1)
     rho_max: float = Field(default=0.5, ge=0, lt=1)

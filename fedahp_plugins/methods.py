@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 BUILT_IN = {
     "counter": "counter:CounterAggregation",
     "codec": "precision.plugin:Precision",
+    "summed": "precision.summed:Summed",
     "prefix": "prefix:PrefixUpload",
     "paper-prefix": "prefix:PaperPrefixUpload",
     "trend-pruning": "trend_pruning:TrendPruning",
@@ -55,6 +56,10 @@ METHODS = {
 }
 
 
+#: These treat each client in its own way, or read what one alone has sent.
+_OFF_UNDER_PRIVACY = ("codec", "prefix", "stragglers", "memory")
+
+
 def plugin_names(config: Config) -> list[str]:
     """The plugins of a run, in order. The guard judges the last prune before the next is made."""
     switches = {
@@ -69,4 +74,8 @@ def plugin_names(config: Config) -> list[str]:
     own = list(METHODS[config.method].plugins)
     if config.target_flops or config.target_parameters:  # the order takes the place of a trigger
         own = [name for name in own if not name.endswith("-pruning")] + ["target-pruning"]
-    return list(dict.fromkeys([*names, *own, *config.plugins]))
+    chosen = [*names, *own]
+    if config.privacy != "none":
+        off = _OFF_UNDER_PRIVACY + ("guard",) * (config.privacy == "central")
+        chosen = ["summed", *(name for name in chosen if name not in off)]
+    return list(dict.fromkeys([*chosen, *config.plugins]))

@@ -13,6 +13,8 @@ import fedahp_plugins as ahp
 OURS = "fedahp"
 #: In a ConfigRecord under this name, the server asks a new node who it is, and the node answers.
 GREETING = "fedahp-greeting"
+#: The record that each message of Flower's secure aggregation has.
+SECURE_AGGREGATION = "secaggplus_configs"
 #: The older API tells a strategy only the text of a node's error, so the node's id is in it.
 UNREADABLE = "Node {} could not read its download."
 

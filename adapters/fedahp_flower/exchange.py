@@ -45,7 +45,7 @@ class Exchange:
         if notes["train"]:
             self._server.begin_round(map(self.roster.id_of, self._asked))
         for node, problem in problems.items():
-            self._leave_out(node, problem)
+            self.leave_out(node, problem)
         return [self._coded(node) for node in self._asked]
 
     def gather(self, replies: Iterable[Message], failures: Sequence[str]) -> list[Message]:
@@ -57,6 +57,8 @@ class Exchange:
         reasons = " ".join([*failures, *(str(r.error.reason) for r in replies if r.has_error())])
         named = {*map(int, re.findall(envelope.UNREADABLE.format(r"(\d+)"), reasons))}
         lost = {node: message for node, message in self._asked.items() if node in named}
+        if self.roster.secure:  # no message fits between the protocol's stages
+            lost = {}
         if again := lost.keys() - self.roster.greet(lost, self._grid):
             replies = [reply for reply in replies if node_of(reply) not in again]
             replies += self._grid.send_and_receive(
@@ -65,7 +67,7 @@ class Exchange:
         errors = {node_of(r): envelope.gist(r.error.reason) for r in replies if r.has_error()}
         unnamed = " ".join(dict.fromkeys(map(envelope.gist, failures))) or "It did not reply."
         for node in self._asked.keys() - {node_of(r) for r in replies if r.has_content()}:
-            self._leave_out(node, errors.get(node, unnamed))
+            self.leave_out(node, errors.get(node, unnamed))
         for reply in filter(Message.has_content, replies):
             self._server.count_bytes(up=plain_bytes(reply))
         return sorted(replies, key=lambda reply: self.roster.id_of(node_of(reply)))
@@ -87,8 +89,8 @@ class Exchange:
                 except ahp.FedAHPError as error:
                     _warn(node, problem := str(error))
             elif reply.has_content() and not self._notes["each"]:
-                self._leave_out(node, problem := "It has no arrays of the model's keys and shapes.")
-            taken.append(_as_error(reply, problem) if problem else reply)
+                self.leave_out(node, problem := "It has no arrays of the model's keys and shapes.")
+            taken.append(as_error(reply, problem) if problem else reply)
         return taken
 
     def take_scores(self, replies: Iterable[Message]) -> None:
@@ -115,7 +117,7 @@ class Exchange:
         self._server.count_bytes(down=plain_bytes(message))
         return message
 
-    def _leave_out(self, node: int, reason: str) -> None:
+    def leave_out(self, node: int, reason: str) -> None:
         if self._notes["train"]:
             self._server.leave_out(self.roster.id_of(node), reason)
         _warn(node, reason)
@@ -142,7 +144,7 @@ def plain_bytes(message: Message) -> int:
     return sum(record.count_bytes() for record in records if not envelope.from_record(record))
 
 
-def _as_error(reply: Message, reason: str) -> Message:
+def as_error(reply: Message, reason: str) -> Message:
     return _remade(reply, Error(ErrorCode.UNKNOWN, reason))
 
 

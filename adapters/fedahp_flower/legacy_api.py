@@ -20,6 +20,7 @@ from fedahp_flower.evaluation import Evaluation
 from fedahp_flower.exchange import node_of
 from fedahp_flower.reporting import Ledger
 from fedahp_flower.session import Job, Outcome
+from fedahp_flower.summed import SummedSession
 from fedahp_flower.wrapper import Wrapper
 
 #: Proxies of nodes, each with its instruction or its result.
@@ -38,25 +39,26 @@ class LegacyWrapper(Wrapper, Strategy):
 
     def initialize_parameters(self, client_manager: ClientManager) -> Any:
         if self._job:
-            privacy.refuse_central_privacy(privacy.holders_of(self))
+            privacy.refuse_a_wrapper_around_us()
         return self.strategy.initialize_parameters(client_manager)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:
         self._arrays = _record(parameters)
         if server_round == 0:  # the first that we see of parameters that a client supplied
-            evaluation = Evaluation(
-                lambda number, arrays: self.strategy.evaluate(number, _parameters(arrays)),
-                lambda result: {"loss": result[0], **result[1]},
-            )
-            self._begin(self._arrays, self._num_rounds, evaluation, "num_examples")
-            self._has_begun = True
-        if self._awaits_uploads:  # our mod turned down its first stage, which carries no model
-            privacy.refuse("A workflow that keeps replies, like SecAggPlusWorkflow", privacy.SECURE)
+            self._begin_run()
+        elif self._awaits_uploads:
+            self._end_without_uploads()
         if self._session:
             return self._session.evaluate(server_round, self._arrays)
         return self.strategy.evaluate(server_round, parameters)
 
     def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> Any:
+        session = self._session
+        if session and not session.privacy.secure and privacy.in_secure_workflow():
+            # The app calls it from a function of its own, so round 0 gave no sign of it.
+            if session.server.run.round or session.server.config.checkpoint:
+                privacy.refuse_unannounced("Secure aggregation that begins this late")
+            self._begin_run()
         pairs = self._configure(True, server_round, parameters, client_manager)
         self._awaits_uploads = bool(self._session and pairs)
         if self._session and self._session.is_open and not pairs:  # Flower skips aggregate_fit
@@ -105,6 +107,21 @@ class LegacyWrapper(Wrapper, Strategy):
         self._end_round(server_round)
         return outcome
 
+    def _begin_run(self) -> None:
+        evaluation = Evaluation(
+            lambda number, arrays: self.strategy.evaluate(number, _parameters(arrays)),
+            lambda result: {"loss": result[0], **result[1]},
+        )
+        self._begin(self._arrays, self._num_rounds, evaluation, "num_examples")
+        self._has_begun = True
+
+    def _end_without_uploads(self) -> None:
+        session, self._awaits_uploads = self._session, False
+        if not (isinstance(session, SummedSession) and session.privacy.secure):
+            # Our mod turned down its first stage, which carries no model.
+            privacy.refuse_unannounced("A workflow that keeps replies")
+        session.halt()
+
     def _configure(
         self, train: bool, server_round: int, parameters: Parameters, client_manager: Any
     ) -> Any:
@@ -118,7 +135,9 @@ class LegacyWrapper(Wrapper, Strategy):
             return own(server_round, parameters, client_manager)
         if not same_arrays(_record(parameters), session.handed):
             reason = "it may be differential privacy, and our server has the result without noise"
-            privacy.refuse("A wrapper that changes FedAHPStrategy's result", reason)
+            privacy.refuse(
+                "A wrapper that changes FedAHPStrategy's result", reason, "Put it inside"
+            )
 
         def messages(model: ArrayRecord) -> Iterable[Message]:
             kind = MessageType.TRAIN if train else MessageType.EVALUATE

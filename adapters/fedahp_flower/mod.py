@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode
 
 import fedahp_plugins as ahp
 from fedahp_flower import envelope
-from fedahp_flower.envelope import GREETING
-
-#: The record that each message of Flower's secure aggregation has.
-_SECURE_AGGREGATION = "secaggplus_configs"
+from fedahp_flower.callers import calling_flower_modules
+from fedahp_flower.envelope import GREETING, SECURE_AGGREGATION
 
 
 class FedAHPMod:
@@ -36,11 +35,18 @@ class FedAHPMod:
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         if GREETING in message.content:
             context.state[GREETING] = message.content[GREETING]
+            if "secure" in context.state[GREETING] and (problem := _misplaced()):
+                return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, problem), reply_to=message)
             return Message(RecordDict({GREETING: self._greeting(context)}), reply_to=message)
-        if _SECURE_AGGREGATION in message.content and GREETING in context.state:
+        greeted = context.state.config_records.get(GREETING)
+        if (
+            SECURE_AGGREGATION in message.content
+            and greeted is not None
+            and "secure" not in greeted
+        ):
             raise ahp.ConfigError(
-                "Secure aggregation cannot work with FedAHP, whose server must decode each "
-                'update. Remove it, or set fedahp-method = "off".'
+                "The server's FedAHPStrategy does not know of its secure aggregation. Set "
+                'fedahp-privacy = "secure", and begin the mods with [secaggplus_mod, fedahp_mod].'
             )
         for key, record in message.content.items():
             if envelope.from_record(record):
@@ -54,7 +60,9 @@ class FedAHPMod:
         return call_next(message, context)
 
     def _greeting(self, context: Context) -> ConfigRecord:
-        answer = ConfigRecord({"id": context.node_config.get("partition-id", "")})
+        answer = ConfigRecord()
+        if "secure" not in context.state[GREETING]:
+            answer["id"] = context.node_config.get("partition-id", "")
         if self._start:
             answer["holds"] = ahp.Client(start=self._weights(context)).greeting()
         return answer
@@ -69,6 +77,16 @@ class FedAHPMod:
         names: Any = context.state.config_records.get(GREETING, ConfigRecord()).get("names", [])
         arrays = list(start.values() if isinstance(start, Mapping) else start)
         return dict(zip(names, arrays, strict=True)) if len(names) == len(arrays) else start
+
+
+def _misplaced() -> str | None:
+    """What is wrong with the mods around ours, for secure aggregation."""
+    around = calling_flower_modules()
+    if "secaggplus_mod" not in around:
+        return "secaggplus_mod does not come before fedahp_mod, so it could not mask our vector"
+    if around & {"centraldp_mods", "localdp_mod"}:
+        return "a privacy mod comes before fedahp_mod, and would take our message for weights"
+    return None
 
 
 fedahp_mod = FedAHPMod()

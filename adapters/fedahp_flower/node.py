@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 import fedahp_plugins as ahp
-from fedahp_flower import envelope
+from fedahp_flower import envelope, vectors
 from fedahp_flower.arrays import Naming, fitted
-from fedahp_flower.envelope import OURS
+from fedahp_flower.envelope import OURS, SECURE_AGGREGATION
 from fedahp_flower.witness import Witness
 from fedahp_plugins.hosting.turn import Turn, revive
 
@@ -51,6 +51,11 @@ def answer(
     except ahp.MessageError as error:  # as after a restart; the server then sends all of it
         reason = f"{envelope.UNREADABLE.format(message.metadata.dst_node_id)} {error}"
         return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
+    if notes.get("train") and (SECURE_AGGREGATION in message.content) != bool(notes.get("secure")):
+        raise ahp.ConfigError(
+            "This round's workflow and the server's FedAHPStrategy disagree on secure aggregation, "
+            "so nothing was sent. Use it in every round, or in none."
+        )
     naming = Naming.from_notes(notes, client.layout)
     received = naming.record(client.layout.pad(state))
     del state
@@ -78,6 +83,20 @@ def answer(
     metrics = _metrics(content)
     if not notes.get("train"):
         _add_score(content, client, metrics, notes["weight"])
+    elif client.wants_vector:
+        # Whether the reply looks like a step depends on the data, and so must not count here.
+        found = _model_key(content, key, received, naming, client.layout, {**notes, "each": False})
+        if not found:
+            raise ahp.ModelError(
+                "The reply has no arrays of the model's keys and shapes, so it has no place in a "
+                'sum. Return the trained model, or set fedahp-method = "off".'
+            )
+        state = client.layout.crop(naming.state(content.array_records[found]))
+        partial = not state.keys().isdisjoint(naming.names)
+        vector = client.send_vector(state, clipping_norm=notes.get("bound"), partial=partial)
+        if notes.get("secure"):
+            vectors.warn_of_the_range(vector, _weight(metrics, notes), context)
+        content[found] = vectors.as_record(vector, notes)
     elif found := _model_key(content, key, received, naming, client.layout, notes):
         state = naming.state(content.array_records[found])
         if not witness.saw(state):

@@ -5,21 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 import fedahp_plugins as ahp
 from fedahp_flower.envelope import GREETING, gist
 
 _REMEDY = "Make the app with ClientApp(mods=[fedahp_mod]), with our mod first in the list."
+_SECURE_REMEDY = "For secure aggregation, begin the mods with [secaggplus_mod, fedahp_mod]."
 
 
 class Roster:
     """Greets a node before its first download, to learn its `partition-id` and what it holds."""
 
-    def __init__(self, server: ahp.Server, timeout: float, names: Sequence[str]) -> None:
+    def __init__(
+        self, server: ahp.Server, timeout: float, names: Sequence[str], secure: bool
+    ) -> None:
         """`names` are those of the app's arrays, if they are a list that nodes may hold."""
         self.ids: dict[int, str] = {}
+        #: Whether the run has secure aggregation. Nodes then do not say who they are.
+        self.secure = secure
         self._nodes: dict[str, int] = {}
         self._server, self._timeout, self._names = server, timeout, names
 
@@ -32,8 +37,8 @@ class Roster:
             return {}
         starting = not self.ids
         problems = dict.fromkeys(messages, "It did not answer our greeting in time.")
-        refusals = 0
-        greetings = [_greeting(message, self._names) for message in messages.values()]
+        refusals, remedy = 0, _SECURE_REMEDY if self.secure else _REMEDY
+        greetings = [_greeting(message, self._names, self.secure) for message in messages.values()]
         for reply in grid.send_and_receive(greetings, timeout=self._timeout):
             node = reply.metadata.src_node_id
             if node not in problems:  # the SuperLink answers for a node that is gone
@@ -48,7 +53,7 @@ class Roster:
             refusals += 1
             reason = gist(reply.error.reason) if reply.has_error() else "its handler answered"
             problems[node] = (
-                f"It did not answer our greeting ({reason}), so it may lack our mod. {_REMEDY}"
+                f"It did not answer our greeting ({reason}), so it may lack our mod. {remedy}"
             )
         # Once training has begun, a few nodes must not be able to end the run.
         if starting and refusals == len(messages):
@@ -71,8 +76,14 @@ class Roster:
         self.ids[node], self._nodes[name] = name, node
 
 
-def _greeting(message: Message, names: Sequence[str]) -> Message:
-    """Of the same type, since a mod wraps only the handlers that an app has registered."""
+def _greeting(message: Message, names: Sequence[str], secure: bool) -> Message:
+    """Of the same type, since a mod wraps only the handlers that an app has registered.
+
+    `secaggplus_mod` lets no training message pass, but in its API a mod wraps all types.
+    """
     ours = ConfigRecord({"names": list(names)} if names else {})
+    if secure:
+        ours["secure"] = True
     content = RecordDict({**message.content.config_records, GREETING: ours})
-    return Message(content, message.metadata.dst_node_id, message.metadata.message_type)
+    kind = MessageType.QUERY if secure else message.metadata.message_type
+    return Message(content, message.metadata.dst_node_id, kind)

@@ -19,6 +19,7 @@ from fedahp_flower import memory, reporting, shared
 from fedahp_flower.arrays import all_names, fitted, same_arrays
 from fedahp_flower.evaluation import Evaluation
 from fedahp_flower.exchange import Exchange, node_of, plain_bytes, upload_of, with_arrays
+from fedahp_flower.privacy import Arrangement
 from fedahp_flower.roster import Roster
 from fedahp_flower.rule import Rule, nested, shadowed
 from fedahp_plugins.hosting.settings import Settings
@@ -48,6 +49,7 @@ class Session:
     def __init__(
         self,
         job: Job,
+        privacy: Arrangement,
         arrays: ArrayRecord,
         num_rounds: int | None,
         evaluation: Evaluation,
@@ -55,11 +57,13 @@ class Session:
         timeout: float | None = None,
     ) -> None:
         self._job, self._evaluation, self._weight_key = job, evaluation, weight_key
-        config = job.settings.config
+        self.privacy, config = privacy, privacy.applied_to(job.settings.config)
         share = shared.share(arrays, job.model, config.local_keys)
         self._naming, self.has_model = share.naming, isinstance(share.start, nn.Module)
         self._inputs = job.example_inputs if self.has_model else None
-        self._rule = Rule(job.strategy, self.has_model)
+        self._rule = Rule(
+            job.strategy.strategy if privacy.takes_vectors else job.strategy, self.has_model
+        )
         self.server = ahp.Server(
             share.start,
             self._inputs,
@@ -69,7 +73,7 @@ class Session:
         )
         self._run, greeting = self.server.run, job.settings.own["greeting-timeout"]
         listed = self._naming.names if self._naming.by_position and config.start == "held" else ()
-        roster = Roster(self.server, min(timeout or greeting, greeting), listed)
+        roster = Roster(self.server, min(timeout or greeting, greeting), listed, privacy.secure)
         self.exchange = Exchange(self.server, roster, timeout)
         travelling = {*all_names(self._run.layout)}
         self._local = {n: t for n, t in self._naming.state(arrays).items() if n not in travelling}
@@ -111,13 +115,7 @@ class Session:
             self._step_aside("the strategy sends nodes other arrays than the global model")
             return messages
         self.server.count_bytes(down=sum(map(plain_bytes, others)))
-        notes = self._naming.to_notes(self._run.layout) | {
-            "key": key,
-            "train": train,
-            "weight": self._weight_key,
-            "each": self._rule.kind == "other",
-            "local": self._job.settings.config.local_keys,
-        }
+        notes = self._notes(train) | {"key": key}
         coded = self.exchange.send(ours, notes, grid() if messages else None)
         if train:
             self._round, self.is_open = server_round, True
@@ -139,7 +137,10 @@ class Session:
         if all_plain and (self._rule.kind == "other" or not self.server.totals.uploads):
             self._step_aside("the nodes reply with other arrays than the trained model")
             return own(replies)
-        replies, outcomes = self.exchange.take_uploads(replies), []
+        return self._aggregate(own, fedavg, self.exchange.take_uploads(replies))
+
+    def _aggregate(self, own: Aggregate, fedavg: Aggregate, replies: list[Message]) -> Outcome:
+        outcomes = []
 
         def apply(aggregation: ahp.Aggregation) -> dict[str, Tensor]:
             with memory.moments(nested(self._job.strategy), self._run, self._naming):
@@ -205,6 +206,15 @@ class Session:
         log(INFO, "FedAHP: %s", self.server.totals)
         if self._job.settings.export:
             export_or_warn(final, self._inputs, self._job.settings.export)
+
+    def _notes(self, train: bool) -> dict[str, Any]:
+        """What a node needs to know of the app."""
+        return self._naming.to_notes(self._run.layout) | {
+            "train": train,
+            "weight": self._weight_key,
+            "each": self._rule.kind == "other",
+            "local": self._job.settings.config.local_keys,
+        }
 
     def _is_past(self, server_round: int) -> bool:
         """Flower counts from 1 in every run, so a resumed one passes idly over its old rounds."""

@@ -16,7 +16,6 @@ import fedahp_plugins as ahp
 from fedahp_flower import privacy
 from fedahp_flower.legacy_api import LegacyWrapper
 from fedahp_flower.message_api import MessageWrapper
-from fedahp_flower.rule import nested
 from fedahp_flower.session import Job
 from fedahp_plugins.hosting.settings import Settings, read_settings
 
@@ -65,7 +64,7 @@ def FedAHPStrategy(
     settings = _settings(run_config)
     if settings is None:
         return wrapper(strategy, model, None)
-    privacy.refuse_central_privacy(nested(strategy))
+    privacy.arrangement_of(strategy, settings.config)  # its refusals need no run
     if wrapper is LegacyWrapper and not settings.config.num_rounds:
         config = settings.config.replace(num_rounds=run_config.get("num-server-rounds"))
         if not config.num_rounds:

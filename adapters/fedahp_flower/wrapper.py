@@ -10,7 +10,9 @@ from torch import nn
 import fedahp_plugins as ahp
 from fedahp_flower import shared
 from fedahp_flower.arrays import is_positional
+from fedahp_flower.privacy import arrangement_of
 from fedahp_flower.session import Job, Session, step_aside
+from fedahp_flower.summed import SummedSession
 from fedahp_plugins.structure.export import export_or_warn
 
 
@@ -50,7 +52,9 @@ class Wrapper:
     def _begin(self, arrays: ArrayRecord, *details: Any) -> None:
         self._started = None
         if self._job and shared.holds_weights(arrays):
-            self._started = Session(self._job, arrays, *details)
+            privacy = arrangement_of(self.strategy, self._job.settings.config)
+            kind = SummedSession if privacy.secure or privacy.central else Session
+            self._started = kind(self._job, privacy, arrays, *details)
         elif self._job:
             step_aside(self._job, "the initial arrays hold no floating-point weights")
 

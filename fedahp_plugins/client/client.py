@@ -16,6 +16,7 @@ from torch import Tensor
 from fedahp_plugins.client.budget import Budget, Budgeted
 from fedahp_plugins.client.changes import changes
 from fedahp_plugins.client.holding import entries_of, own_start, read_download, read_plugin_tensors
+from fedahp_plugins.client.vectors import vector_of
 from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import Arrays, Form, as_tensors
 from fedahp_plugins.codec.difference import Known, LacksStart, read_model, write_model
@@ -24,6 +25,7 @@ from fedahp_plugins.codec.lazy import peek, view
 from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.codec.packing import to_bits
 from fedahp_plugins.codec.start import checksum
+from fedahp_plugins.codec.vector import SUMMED, Plan, Vector, VectorLayout, clipped
 from fedahp_plugins.errors import MessageError, PluginError, UsageError
 from fedahp_plugins.plugins import Plugins, copy_containers
 from fedahp_plugins.protocol import layouts
@@ -99,6 +101,11 @@ class Client:
     def wants_grad_norm(self) -> bool:
         """Whether the method needs a gradient norm for the last download. If not, none is sent."""
         return bool(self._held and self._held.header.wants_grad_norm)
+
+    @property
+    def wants_vector(self) -> bool:
+        """Whether the last download is to be answered by `send_vector`."""
+        return bool(self._held and SUMMED in self._held.header.settings)
 
     def greeting(self) -> bytes:
         """For `Server.greet`: a checksum of each of the starting weights, and `max_parameters`."""
@@ -244,6 +251,25 @@ class Client:
         self._close(held)
         return upload
 
+    def send_vector(
+        self, state_dict: Arrays, *, clipping_norm: float | None = None, partial: bool = False
+    ) -> Vector:
+        """Under the option `privacy`, in place of `send`: the update as one array of floats.
+
+        It is as long on every client, and the server needs only the cohort's weighted mean. Its
+        norm is at most `clipping_norm`. If training diverged, it is zero.
+        """
+        held, _ = self._open("train", vector=True)
+        if clipping_norm is not None and not clipping_norm > 0:
+            raise UsageError(f"clipping_norm is {clipping_norm}. Give a number above 0, or None.")
+        header, trained = held.header, _weights_of(state_dict)
+        with reading():
+            plan = Plan(*header.settings[SUMMED])
+            parts = VectorLayout(self.layout, plan, header.seed, header.round)
+        vector = vector_of(self.layout, parts, trained, held.model.weights, partial)
+        self._close(held)
+        return clipped(vector, clipping_norm)
+
     def send_score(self, metrics: Any, *, num_examples: float) -> bytes:
         """The answer to an evaluation download: an accuracy, or a mapping of metrics."""
         held, _ = self._open("evaluate")
@@ -351,12 +377,13 @@ class Client:
     def _is_repeat(self, header: DownloadHeader) -> bool:
         return bool(self._held and _bare(header).seal() == self._held.header.seal())
 
-    def _open(self, purpose: Purpose) -> tuple[_Held, float]:
+    def _open(self, purpose: Purpose, vector: bool = False) -> tuple[_Held, float]:
         held = self._held
         if held is None or held.arrival is None:
             raise UsageError("There is no download to answer. Call receive first, once a round.")
-        if held.header.evaluate != (purpose == "evaluate"):
-            right = "send_score" if held.header.evaluate else "send"
+        if held.header.evaluate != (purpose == "evaluate") or vector != self.wants_vector:
+            right = "send_vector" if self.wants_vector else "send"
+            right = "send_score" if held.header.evaluate else right
             raise UsageError(f"The last download asks for another kind of answer. Call {right}.")
         return held, held.arrival
 

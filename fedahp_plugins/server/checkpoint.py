@@ -116,4 +116,5 @@ def _identity(run: Run, shared: SharedModel) -> Any:
     config = run.config
     parts = {"model": describe(shared.whole), "method": config.method, "codec": config.codec}
     parts |= {"architecture": shared.view.architecture, "seed": config.seed}
+    parts["privacy"] = config.privacy
     return unpack(pack(parts))  # as it will read back: tuples become lists

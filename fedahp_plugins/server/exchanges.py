@@ -14,7 +14,8 @@ from torch import Tensor
 from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.lazy import Lazy, by_name
 from fedahp_plugins.codec.model import QuantisedModel
-from fedahp_plugins.errors import MessageError, PluginError
+from fedahp_plugins.codec.vector import SUMMED, Plan, VectorLayout
+from fedahp_plugins.errors import MessageError, PluginError, UsageError
 from fedahp_plugins.plugins import Plugins
 from fedahp_plugins.protocol.frame import Kind, seal
 from fedahp_plugins.protocol.layouts import pack_local
@@ -33,6 +34,7 @@ from fedahp_plugins.protocol.updates import Projected, read_tensors, read_update
 from fedahp_plugins.server.downloads import Downloads, Holding, Names
 from fedahp_plugins.server.run import Run
 from fedahp_plugins.server.shared_model import SharedModel
+from fedahp_plugins.server.sums import Mean
 from fedahp_plugins.values import Broadcast, ClientId, Purpose, Receipt, Update
 
 #: Beyond this, a round's uploads are decoded again to be summed: memory must not follow the cohort.
@@ -72,10 +74,15 @@ class Exchanges:
         self._awaited: dict[str, _Sent] = {}
         self._uploads: dict[str, _Upload] = {}
         self._decoded_bytes = 0
+        #: Under privacy: how this round's vectors are made, and their mean.
+        self._vector_plan: Plan | None = None
+        self._mean: Mean | None = None
         self.scores: dict[str, tuple[float, dict[str, float]]] = {}
 
     @property
     def receipts(self) -> list[Receipt]:
+        if self._mean:
+            return self._mean.receipts
         return [self._uploads[key].receipt for key in sorted(self._uploads)]
 
     def send(self, client_ids: Sequence[ClientId], purpose: Purpose) -> bytes:
@@ -98,6 +105,8 @@ class Exchanges:
                     )
                 }
                 payload = seal(Kind.BUNDLE, parts) if len(parts) > 1 else parts.popitem()[1]
+        if SUMMED in plans[0].settings:
+            self._vector_plan = Plan(*plans[0].settings[SUMMED])
         for plan, target, start in zip(plans, targets, starts, strict=True):
             key = str(plan.client_id)
             self.downloads.note_sent(key)
@@ -110,6 +119,8 @@ class Exchanges:
         return payload
 
     def accept_upload(self, client_id: ClientId, upload: bytes, seconds: float | None) -> None:
+        if self._run.config.privacy != "none":
+            raise UsageError("Under the option privacy, no upload comes alone. Call receive_mean.")
         arrival = time.monotonic()
         header, _ = UploadHeader.unseal(upload)
         sent = self._match(client_id, header, "train")
@@ -137,6 +148,31 @@ class Exchanges:
         self._run.traffic.float32 += self._float32_bytes
         self._settle(client_id, header, len(upload))
 
+    def vector_layout(self) -> VectorLayout:
+        if self._vector_plan is None:
+            raise UsageError(
+                "No download of this round asks for a vector. Set the option privacy, and send one."
+            )
+        run = self._run
+        return VectorLayout(run.layout, self._vector_plan, run.config.seed, run.round)
+
+    def accept_mean(
+        self, client_ids: list[ClientId], vector: Any, noise: float, upload_bytes: int | None
+    ) -> None:
+        parts, keys = self.vector_layout(), sorted(map(str, client_ids))
+        if self._mean or not self._awaited.keys() >= {*keys}:
+            raise MessageError(
+                "This round has its mean already, or a client in it got no download. It was "
+                "dropped. Give one mean a round, and name the clients whose vectors it has."
+            )
+        self._mean = Mean(sorted(client_ids, key=str), parts, parts.checked(vector), noise)
+        for key in keys:
+            sent = self._awaited.pop(key)
+            self.downloads.confirm(key, sent.target, True, sent.start)
+        size = 4 * parts.length if upload_bytes is None else upload_bytes
+        self._run.traffic.up += len(keys) * size
+        self._run.traffic.float32 += len(keys) * self._float32_bytes
+
     def accept_score(self, client_id: ClientId, reply: bytes) -> None:
         header, _ = ScoreHeader.unseal(reply)
         self._match(client_id, header, "evaluate")
@@ -157,11 +193,14 @@ class Exchanges:
         return message
 
     def updates(self) -> Iterator[Update]:
+        if self._mean:
+            yield from self._mean.updates(self._run.quantised, self._run.round)
         for key in sorted(self._uploads):
             yield self._open(self._uploads[key])
 
     def close_round(self) -> None:
         self._awaited, self._uploads, self.scores = {}, {}, {}
+        self._vector_plan = self._mean = None
         self._decoded_bytes = 0
 
     def _plan(self, client_id: ClientId, purpose: Purpose, held: Holding | None) -> Broadcast:

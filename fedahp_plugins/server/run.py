@@ -127,6 +127,11 @@ class Run:
         return bool(self._shared.view.form)
 
     @property
+    def tables(self) -> list[str]:
+        """The names of the model's embedding tables."""
+        return self._shared.view.tables
+
+    @property
     def learned(self) -> Tensors:
         """With the codec: each quantised tensor's change since the start."""
         model = self.quantised

@@ -17,6 +17,7 @@ from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import Arrays
 from fedahp_plugins.codec.layout import Tensors, require_keys
 from fedahp_plugins.codec.lazy import view
+from fedahp_plugins.codec.vector import VectorLayout
 from fedahp_plugins.config import Config
 from fedahp_plugins.errors import ConfigError, FedAHPError, MessageError, PluginError, UsageError
 from fedahp_plugins.files import PathLike
@@ -137,6 +138,29 @@ class Server:
             self._left_out.append(str(error))
             raise
 
+    @property
+    def vector_layout(self) -> VectorLayout:
+        """Under the option `privacy`, once a download is sent: this round's vectors' `length`."""
+        return self._exchanges.vector_layout()
+
+    def receive_mean(
+        self,
+        client_ids: Iterable[ClientId],
+        mean: Any,
+        *,
+        noise: float = 0.0,
+        upload_bytes: int | None = None,
+    ) -> None:
+        """In place of `receive`: the weighted mean of these clients' `Client.send_vector`.
+
+        `noise` is the standard deviation of any privacy noise in its entries, under which ours can
+        hide. `upload_bytes` is what one vector took on the way; by default 4 for each entry.
+        """
+        clients = [self._member(client, "receive_mean") for client in _cohort_of(client_ids)]
+        if not clients or not 0 <= noise < math.inf:
+            raise UsageError("A mean needs at least one client, and a noise of 0 or more.")
+        self._exchanges.accept_mean(clients, mean, float(noise), upload_bytes)
+
     def leave_out(self, client_id: ClientId, reason: str) -> None:
         """Say why a client has no upload. A run that never gets one stops with these reasons."""
         self._left_out.append(reason)
@@ -221,7 +245,7 @@ class Server:
         """The final model. The guard may first compare two by `evaluate`, or else the last one."""
         self._require_between_rounds("finish")
         self._stop_if_in_vain(1)
-        self.run.evaluate = evaluate or self.run.evaluate
+        self._steer_by(evaluate)
         with self.run.undone_on_error():
             self._plugins.call("on_finish", run=self.run)
         self._finished = True
@@ -274,15 +298,21 @@ class Server:
 
     def _score(self, evaluate: Evaluate | None) -> None:
         run, scores = self.run, self._exchanges.scores
-        run.evaluate = evaluate or run.evaluate
+        self._steer_by(evaluate)
         run.metrics = steering = as_metrics(evaluate(self._shared.view.copy())) if evaluate else {}
         if score_of(run.metrics, self.config) is None:
             given = [scores[key] for key in sorted(scores)]
             steering = pooled(given, robust=True) | run.metrics
             run.metrics = pooled(given) | run.metrics
         score = score_of(steering, self.config)
-        if score is not None and run.receipts:  # an unchanged model would look like convergence
+        # An unchanged model would look like convergence.
+        if score is not None and run.receipts and self.config.privacy != "central":
             run.scores.append([run.round, score])
+
+    def _steer_by(self, evaluate: Evaluate | None) -> None:
+        """A score has no privacy noise in it, and the data behind it may be clients'."""
+        if evaluate and self.config.privacy != "central":
+            self.run.evaluate = evaluate
 
     def _close_books(self, report: RoundReport, uploads: int) -> None:
         """A checkpoint that cannot be written must cost neither the report nor the model."""

@@ -308,9 +308,12 @@ class LegacyApp(App):
         strategy = (kind or self.strategies.FedAvg)(**defaults | settings)
         options = None if options is None else {"num-server-rounds": rounds} | options
         strategy = self._wrap(strategy, options, plugins)
-        history = start_grid(grid=grid, strategy=strategy, config=ServerConfig(rounds))
+        history = self.serve(grid, strategy, rounds)
         metrics = map(by_round, (history.metrics_distributed_fit, history.metrics_distributed))
         return Outcome(strategy, states, *metrics, history)
+
+    def serve(self, grid, strategy, rounds):
+        return start_grid(grid=grid, strategy=strategy, config=ServerConfig(rounds))
 
 
 def as_list(state):

@@ -4,21 +4,21 @@ import math
 
 import pytest
 import torch
-from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.app import ArrayRecord
 from flwr.client import mod as legacy_mods
 from flwr.clientapp import mod as mods
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as legacy
 from flwr.server.compat import start_grid
-from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import strategy as current
 
 import fedahp_plugins as ahp
 from fedahp_flower import FedAHPStrategy, fedahp_mod
 from tests.flower.local import INPUTS, LegacyApp, MessageApp, Prune, batch_norm_mlp, mlp
+from tests.flower.private import Central, SecureApp
 
 LOCAL_DP = mods.LocalDpMod(1.0, 1.0, 1.0, 0.1)
+SECURE, SERVER_SIDE = legacy_mods.secaggplus_mod, current.DifferentialPrivacyServerSideFixedClipping
 
 
 def wrap(strategy, options=None):
@@ -34,21 +34,22 @@ class Logged(current.FedAvg):
 @pytest.mark.parametrize(
     "strategy",
     [
-        *(
-            getattr(module, f"DifferentialPrivacy{side}Side{kind}")(module.FedAvg(), *settings)
-            for module in (current, legacy)
-            for side in ("Server", "Client")
-            for kind, settings in (("FixedClipping", (1.0, 1.0, 2)), ("AdaptiveClipping", (1, 99)))
-        ),
         legacy.DPFedAvgFixed(legacy.FedAvg(), 2, 1.0),
-        Logged(current.DifferentialPrivacyServerSideFixedClipping(current.FedAvg(), 1.0, 1.0, 2)),
+        Logged(SERVER_SIDE(SERVER_SIDE(current.FedAvg(), 1.0, 1.0, 2), 1.0, 1.0, 2)),
     ],
-    ids=lambda strategy: type(strategy).__name__,
+    ids=["deprecated", "twice"],
 )
-def test_central_privacy_is_refused_unless_we_are_off(strategy):
+def test_central_privacy_that_we_cannot_keep_is_refused_unless_we_are_off(strategy):
     with pytest.raises(ahp.ConfigError, match=r"cannot work.*differential privacy"):
         wrap(strategy)
     assert wrap(strategy, {"fedahp-method": "off"}).strategy is strategy
+
+
+def test_an_accountant_would_not_survive_a_restart(tmp_path):
+    strategy = SERVER_SIDE(current.FedAvg(), 1.0, 1.0, 2)
+    strategy.accountant = object()
+    with pytest.raises(ahp.ConfigError, match="forget the privacy"):
+        wrap(strategy, {"fedahp-checkpoint": str(tmp_path / "run")})
 
 
 def test_differential_privacy_around_us():
@@ -86,22 +87,42 @@ def test_a_legacy_wrapper_that_adds_noise_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("chain", "reason"),
+    ("chain", "central", "reason"),
     [
-        ([fedahp_mod, legacy_mods.secaggplus_mod], "secure aggregation"),
-        ([legacy_mods.secaggplus_mod, fedahp_mod], "our mod first"),
-        ([fedahp_mod], "secure aggregation"),
+        ([fedahp_mod, SECURE], None, "secaggplus_mod does not come before"),
+        ([fedahp_mod], None, "secaggplus_mod does not come before"),
+        ([SECURE], None, "lack our mod"),
+        ([SECURE, legacy_mods.fixedclipping_mod, fedahp_mod], "Client", "a privacy mod comes"),
+        ([legacy_mods.LocalDpMod(1, 1, 1, 0.1), SECURE, fedahp_mod], None, "a privacy mod comes"),
+        ([SECURE, fedahp_mod], "Server", "would clip the mean"),
     ],
 )
-def test_the_secure_aggregation_workflow(chain, reason):
-    grid = LegacyApp().grid(mods=chain)
-    context = LegacyContext(
-        Context(1, 1, {}, RecordDict(), {}), ServerConfig(), wrap(legacy.FedAvg())
-    )
+def test_the_secure_aggregation_workflow(chain, central, reason):
+    app = SecureApp()
+    grid = app.grid(mods=chain)
     with pytest.raises(ahp.ConfigError, match=reason):
-        DefaultWorkflow(SecAggPlusWorkflow(3, 2))(grid, context)
-    assert not [message for message in grid.downloads if message.metadata.message_type == "train"]
-    assert not grid.bytes["evaluate"]
+        app.run(grid, {}, kind=central and Central(central).kind(LegacyApp))
+    assert not grid.downloads
+
+
+def test_a_secure_workflow_of_the_users_own_must_be_named(monkeypatch):
+    monkeypatch.setattr("fedahp_flower.privacy.in_secure_workflow", lambda: False)
+    app = SecureApp()
+    for chain, reason in ([fedahp_mod, SECURE], "fedahp-privacy"), ([SECURE, fedahp_mod], "first"):
+        grid = app.grid(mods=chain)
+        with pytest.raises(ahp.ConfigError, match=reason):
+            app.run(grid, {})
+        assert not grid.downloads
+    outcome = app.run(app.grid(mods=[SECURE, fedahp_mod]), {"fedahp-privacy": "secure"}, 1)
+    assert outcome.strategy.server.totals.uploads == 3
+
+
+def test_the_option_alone_masks_nothing(api):
+    app = api()
+    grid = app.grid()
+    with pytest.raises(ahp.ConfigError, match="secure aggregation"):
+        app.run(grid, {"fedahp-privacy": "secure"})
+    assert not grid.downloads
 
 
 @pytest.mark.parametrize(
