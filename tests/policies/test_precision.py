@@ -69,6 +69,23 @@ def test_rare_rows_and_columns_are_neither_dropped_nor_swamped(transposed):
     assert not learned[900:].any()
 
 
+def test_a_tensor_that_hardly_moves_anywhere_stays_on_the_grid_where_that_is_free():
+    """As in a convolution over a single pixel. A subspace would pay for all nine taps."""
+    start = 0.003 * torch.randn(64, 256, 9)
+    run, _ = moved(
+        lambda *_: nn.functional.pad(1e-3 * torch.randn(64, 256, 1), (0, 8)), 3, [1] * 4, start
+    )
+    assert torch.equal(run.model["w"][..., 1:], start[..., 1:])
+
+
+def test_a_tensor_enters_a_subspace_after_round_1_with_all_the_noise_that_it_bears():
+    start = 0.01 * torch.randn(64, 256, 9)
+    _, reports = moved(
+        lambda *_: nn.functional.pad(1e-3 * torch.randn(64, 256, 1), (0, 8)), 2, [1] * 4, start
+    )
+    assert reports[0].noise < 1 < 20 < reports[1].noise
+
+
 class Median:
     @ahp.hookimpl
     def on_aggregate(self, aggregation):

@@ -45,7 +45,7 @@ class InSubspace:
         if not fits(walk, move):
             return None
         probe.note(state, move, coordinates, self._change.energy)
-        state["noise"] = self._noise()
+        state["noise"] = min(self._noise(), _MAX_GROWTH * max(state["noise"], 1))
         state["repair"] = state["noise"] * probe.undone(self._state, self._size)
         state["width"] = self._width(state["noise"], UPLOAD_NOISE)
         return move
@@ -70,12 +70,7 @@ class InSubspace:
     def _noise(self) -> float:
         """For one round, as a multiple of the update's energy."""
         room = pile.room(self._run, self._change, self._state)
-        earlier: float = self._state.get("noise", math.inf)
-        return min(
-            self._coarseness * _BUDGET / probe.undone(self._state, self._size),
-            room,
-            _MAX_GROWTH * max(earlier, 1),
-        )
+        return min(self._coarseness * _BUDGET / probe.undone(self._state, self._size), room)
 
     def _width(self, noise: float, upload_noise: float) -> int | None:
         """The dimension at which a round adds this much noise; None if the grid is cheaper."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from fedahp_plugins import Aggregation, Run
 from fedahp_plugins.codec.arrays import is_positive
 from fedahp_plugins.codec.layout import Slot
 from fedahp_plugins.codec.lazy import peek
+from fedahp_plugins.codec.tensors import sample
 from fedahp_plugins.policies.precision.uploads import Cohort, client_noise
 
 
@@ -21,6 +23,8 @@ class Change:
     cohort: Cohort
     #: The energy of the step that the aggregation rule took.
     energy: float
+    #: The share of the entries that it moved; None if the uploads were in a subspace.
+    moved: float | None = None
 
 
 def changes(
@@ -35,18 +39,24 @@ def changes(
             continue
         averaged = new is aggregation.mean[name]
         if averaged and name in aggregation.projections:
-            mean = step = energy(aggregation.projections[name][1])
+            step, moved = energy(aggregation.projections[name][1]), None
+            mean = step
         else:
-            step = energy(new - old)
+            step, moved = _energy_and_share_moved(new - old)
             mean = step if averaged else energy(aggregation.mean[name] - old)
         noises = [client_noise(levels[name], usual_weight, weight) for weight in weights]
         mean /= run.config.eta**2
         cohort = Cohort.of(mean, aggregation.energies.get(name, {}), weights, noises)
         if step and mean and cohort.leverage:
-            found.append(Change(slot, cohort, step * min(cohort.signal / mean, 1)))
+            found.append(Change(slot, cohort, step * min(cohort.signal / mean, 1), moved))
         elif step:  # only the rule moved it
-            found.append(Change(slot, Cohort(step, step / len(weights)), step))
+            found.append(Change(slot, Cohort(step, step / len(weights)), step, moved))
     return found
+
+
+def _energy_and_share_moved(update: Tensor) -> tuple[float, float]:
+    some = sample(update).numpy()
+    return energy(update), max(int(np.count_nonzero(some)), 1) / max(len(some), 1)
 
 
 def energy(tensor: Tensor) -> float:

@@ -51,7 +51,7 @@ def on_grid(
     lag = _smoothed(state, "lag", _dot(update, held_back) / change.energy, span)
     undone = max(_undone(state, update, held_back), 0) * _dot(held_back, held_back) / change.energy
     repair = max(lag, _smoothed(state, "swing", undone, _SPAN))
-    update_size = _rms_where_moved(update, change.energy)
+    update_size = math.sqrt(change.energy / (change.moved or 1) / len(update))
     del update, held_back
     before: float = state.get("factor", 1.0)
     excess = min(max(repair / (_BUDGET * coarseness), 0.5), 16)
@@ -101,11 +101,6 @@ def _undone(state: State, update: NDArray[Any], held_back: NDArray[Any]) -> floa
         return 0.0
     terms = update[::stride] * fresh.astype(np.float64)
     return (float(terms.sum()) - _SURE * math.sqrt(_dot(terms, terms))) / (_dot(fresh, fresh) or 1)
-
-
-def _rms_where_moved(update: NDArray[Any], total: float) -> float:
-    some = update[:: sample_stride(len(update))]
-    return math.sqrt(total * len(some) / max(int(np.count_nonzero(some)), 1) / len(update))
 
 
 def _dot(first: NDArray[Any], second: NDArray[Any]) -> float:

@@ -89,7 +89,11 @@ class Precision:
             # For a given total of repairs, bits are fewest if a faint tensor bears more noise.
             weakness = math.sqrt(energy / size * change.slot.size / change.energy)
             weakness = min(max(weakness, 1 / _MAX_WEAKNESS), _MAX_WEAKNESS)
-            chooser = in_subspace.InSubspace(run, change, own, coarseness * weakness, missed, bits)
+            # Entries that never move cost nothing on the grid, and as much as any in a subspace.
+            moved = own["moved"] = change.moved or own.get("moved", 1.0)
+            chooser = in_subspace.InSubspace(
+                run, change, own, coarseness * weakness, missed, bits * moved
+            )
             if (
                 rules.sums_alone(run, state)
                 and (own.pop("width", None) or may_enter)
