@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.layout import Layout, Tensors, as_type, real
 from fedahp_plugins.codec.lazy import Lazy
 from fedahp_plugins.codec.tensors import IN_CACHE, Quantised
@@ -50,7 +49,7 @@ class QuantisedModel:
         if not offsets:
             return as_type(self.base[name], slot.work_dtype)
         base = self.base[name]
-        total = heap.empty(base.shape, slot.sum_dtype).copy_(base)
+        total = torch.empty(size=base.shape, dtype=slot.sum_dtype).copy_(base)
         sums = real(total).numpy().ravel()
         for offset in offsets:
             integers = offset.integers.numpy().ravel()

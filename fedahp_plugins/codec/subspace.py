@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.entropy import Reader, Writer, damaged
 from fedahp_plugins.codec.layout import Layout, Slot, as_type
 from fedahp_plugins.codec.rotated import step_for
@@ -58,9 +57,7 @@ class Subspace:
 
     def spread(self, coordinates: Tensor, onto: Tensor | None = None) -> Tensor:
         """The flat vector that has these coordinates, added to `onto` in place if given."""
-        vector = (
-            heap.empty([self.size], coordinates.dtype).zero_() if onto is None else onto.view(-1)
-        )
+        vector = coordinates.new_zeros(self.size) if onto is None else onto.view(-1)
         coordinates = as_type(coordinates, vector.dtype)
         for part, signs in self._rows(vector):
             part.addcmul_(signs, coordinates[: part.shape[1]])
@@ -132,7 +129,7 @@ def advance(walk: Quantised | None, moves: Sequence[tuple[Slot, Move]], slot: Sl
     if not extent < 1 << 31:
         raise damaged("its steps add up to more than a tensor can hold")
     dtype = torch.int16 if extent < 1 << 15 else torch.int32
-    total, most = heap.empty(slot.real_shape, dtype), max(int(extent), 1)
+    total, most = torch.empty(slot.real_shape, dtype=dtype), max(int(extent), 1)
     total.copy_(walk.integers) if walk else total.zero_()
     if walk and walk.step != unit:
         total *= min(round(walk.step / unit), most)
