@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fedahp_plugins.client.budget import Budget, Budgeted
-from fedahp_plugins.client.changes import changes
+from fedahp_plugins.client.changes import changes, norm_of
 from fedahp_plugins.client.holding import entries_of, own_start, read_download, read_plugin_tensors
 from fedahp_plugins.client.vectors import vector_of
 from fedahp_plugins.codec import heap
@@ -196,14 +196,14 @@ class Client:
         if seconds is None:
             seconds = max(time.time() - arrival, 0.0)
         received, settings = held.model.weights, held.header.settings
-        deltas, buffers, norm = changes(self.layout, _weights_of(state_dict), received, partial)
+        deltas, buffers = changes(self.layout, _weights_of(state_dict), received, partial)
         header = UploadHeader(
             *self._address(held),
             remembered=held.remembered,
             num_examples=_count(num_examples),
             metrics=as_metrics(metrics),
             loss=_number(loss),
-            grad_norm=self._grad_norm(grad_norm, norm),
+            grad_norm=self._grad_norm(grad_norm, deltas),
             seconds=float(seconds),
             rotation_seed=self._seed(held, deltas),
             notes={},
@@ -285,9 +285,9 @@ class Client:
     ) -> bytes:
         """Before `send`, for `Server.revise`: the statistics that the upload will have."""
         held, _ = self._open("train")
-        norm = changes(self.layout, _weights_of(state_dict), held.model.weights, partial=False)[2]
+        deltas, _ = changes(self.layout, _weights_of(state_dict), held.model.weights, partial=False)
         header = PreviewHeader(
-            *self._address(held), _number(loss), self._grad_norm(grad_norm, norm)
+            *self._address(held), _number(loss), self._grad_norm(grad_norm, deltas)
         )
         header.check()
         return header.seal()
@@ -397,10 +397,10 @@ class Client:
         own_id = header.client_id if self.client_id is None else self.client_id
         return header.run, header.round, header.version, own_id
 
-    def _grad_norm(self, measured: float | None, norm_of_update: float) -> float | None:
+    def _grad_norm(self, measured: float | None, deltas: Tensors) -> float | None:
         if not self.wants_grad_norm:
             return None
-        return norm_of_update if measured is None else float(measured)
+        return norm_of(deltas) if measured is None else float(measured)
 
     def _seed(self, held: _Held, deltas: Tensors) -> int:
         """Clients must round independently, even nameless ones that share a download."""

@@ -23,7 +23,7 @@ def vector_of(
 ) -> Vector:
     """Zeros if training diverged: an error would tell the server that about this client."""
     try:
-        deltas, buffers, _ = changes(layout, trained, received, partial)
+        deltas, buffers = changes(layout, trained, received, partial)
     except MessageError:
         return _nothing(parts)
     if thawed := [name for name in deltas if layout[name].role == "frozen"]:

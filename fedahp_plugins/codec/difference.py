@@ -191,7 +191,7 @@ def _own(start: Mapping[str, Tensor], slot: Slot, wanted: int) -> Tensor:
             "or differs. Skip it: the next one brings them. To save those bytes, give the "
             "client the server's own, as Client(start=weights)."
         )
-    return slot.unpruned.move(start[name].to("cpu", slot.work_dtype, copy=True), slot)
+    return slot.unpruned.move(start[name].to("cpu", slot.start_dtype, copy=True), slot)
 
 
 def _lacking(old: Slot, slot: Slot) -> Tensor:

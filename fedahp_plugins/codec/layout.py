@@ -61,6 +61,12 @@ class Slot:
         return torch.promote_types(self.dtype, torch.float32)
 
     @property
+    def start_dtype(self) -> torch.dtype:
+        """The type that its starting values are held in. Changes are kept apart from those."""
+        narrow = self.role == "trained" and self.dtype == torch.bfloat16
+        return self.dtype if narrow else self.work_dtype
+
+    @property
     def is_weight(self) -> bool:
         """Whether it travels as a change. One that starts frozen may yet be trained."""
         return self.role in ("trained", "frozen")

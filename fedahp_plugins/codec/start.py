@@ -31,8 +31,8 @@ def can_round(tensor: Tensor) -> bool:
 
 def round_start(weight: Tensor, relative_step: float) -> Tensor:
     """To steps of about this share of each row's RMS; at 0, to the nearest bfloat16."""
-    rows, size = weight.flatten(1), typical_size(weight)
-    if not (size and relative_step):
+    rows = weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32))
+    if not (relative_step and (size := typical_size(rows))):
         return weight.bfloat16()
     # Trained channels differ widely in scale, and a norm layer makes the small ones count.
     scales = rows.square().mean(1, keepdim=True).sqrt().clamp(size / 1024, size)

@@ -19,6 +19,8 @@ from fedahp_plugins.codec.packing import bits_dtype, from_bits, to_bits
 CHUNK = 1 << 18
 #: Parts of this size stay in the processor's cache from one simple operation to the next.
 IN_CACHE = 1 << 16
+#: This leaves room for squares, so that no sum overflows.
+MAX_VALUE = 1e18
 #: Tensors up to this size are coded together.
 SMALL = 2048
 _SAMPLE_SIZE = 4096

@@ -18,6 +18,7 @@ from fedahp_plugins.codec.pool import can_pool, read_pool, write_pool
 from fedahp_plugins.codec.rotated import Rotations, read_rotated, write_rotated
 from fedahp_plugins.codec.subspace import Subspace, read_subspace
 from fedahp_plugins.codec.tensors import (
+    MAX_VALUE,
     SMALL,
     Quantised,
     reach,
@@ -206,8 +207,9 @@ def _real_mask(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _usable(slot: Slot, tensor: Tensor) -> Tensor:
-    # The bound leaves room for squares, so that no later sum overflows.
-    if slot.role != "exact" and not reach(real(tensor)) <= min(torch.finfo(slot.dtype).max, 1e18):
+    if slot.role != "exact" and not reach(real(tensor)) <= min(
+        torch.finfo(slot.dtype).max, MAX_VALUE
+    ):
         raise MessageError(
             f"The update of '{slot.name}' holds NaN, infinity or absurd values, so this "
             "client's training diverged. Lower its learning rate, or check its data."

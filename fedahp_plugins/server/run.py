@@ -267,11 +267,12 @@ class Run:
         version, events = self._shared.version, list(self.events)
         progress = Progress(**copy_containers(vars(self.progress) | {"scores": (), "limits": ()}))
         progress.limits = self.progress.limits
-        progress.scores = list(self.scores)  # its entries never change, and it grows with the run
+        progress.scores, scored = self.scores, len(self.scores)  # it only grows, and grows long
         try:
             with self._plugins.undone_on_error():
                 yield
         except BaseException:
+            del progress.scores[scored:]
             self.progress, self.events = progress, events
             if self._shared.version is not version:
                 self._shared.adopt(version)

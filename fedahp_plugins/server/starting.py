@@ -30,7 +30,7 @@ def first_model(view: View, config: Config) -> tuple[QuantisedModel, Tensors]:
         )
     if not layout:
         raise ModelError("There is no numeric array to share, so nothing to learn. Pass some.")
-    base = {name: tensor.cpu().clone() for name, tensor in layout.gather(state).items()}
+    base = {name: state[name].to("cpu", s.start_dtype, copy=True) for name, s in layout.items()}
     trained = [slot.name for slot in layout.with_role("trained")]
     for name in trained:
         if not base[name].isfinite().all():

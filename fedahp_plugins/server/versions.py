@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.grid import regrid
-from fedahp_plugins.codec.layout import Layout, Tensors
+from fedahp_plugins.codec.layout import Layout, Tensors, require_keys
 from fedahp_plugins.codec.lazy import Remade, peek
 from fedahp_plugins.codec.model import QuantisedModel, same
 from fedahp_plugins.codec.subspace import advance, write_moves
@@ -40,8 +41,8 @@ class Version:
 
     number: int
     kept: Kept
-    #: The exact weights, and what clients get.
-    weights: Tensors
+    #: The exact weights, and what clients get. Where the two agree, the first may be left out.
+    exact: Tensors
     quantised: QuantisedModel
     #: For each base that is no longer the start: the version that brought it.
     since: dict[str, int] = field(default_factory=dict)
@@ -55,8 +56,13 @@ class Version:
 
     @classmethod
     def first(cls, start: QuantisedModel, pristine: Tensors) -> Version:
-        exact = Remade(start.base, partial(peek, start.weights))
-        return cls(0, {}, exact, start, pristine=pristine)
+        return cls(0, {}, {}, start, pristine=pristine)
+
+    @cached_property
+    def weights(self) -> Tensors:
+        """All the exact weights."""
+        exact, model = self.exact, self.quantised
+        return Remade(self.layout, lambda n: exact[n] if n in exact else model.weight(n))
 
     @property
     def layout(self) -> Layout:
@@ -76,14 +82,16 @@ class Version:
                 new.walk[name] = advance(
                     old.walk.get(name), [(slot, publication.moves[name])], slot
                 )
-                weights[name] = new.weight(name)  # the server knows no more than clients
+                del weights[name]  # the server knows no more than clients
+                if not heap.is_large(layout):
+                    weights[name] = new.weight(name)
             elif name not in changed and not same(weights[name], peek(self.weights, name)):
                 value = weights[name].to(slot.work_dtype)
                 new.base[name] = round_buffer(value) if coded and slot.role == "buffer" else value
                 for part in new.grid, new.walk, new.recipes:
                     part.pop(name, None)
                 since[name] = number
-        version = replace(self, number=number, weights=weights, quantised=new, since=since)
+        version = replace(self, number=number, exact=weights, quantised=new, since=since)
         if old.walk.keys() - new.walk.keys():
             return replace(version, log=(), logged_after=number)
         if not publication.moves:
@@ -96,8 +104,9 @@ class Version:
     ) -> Version:
         """The next version, with the `kept` channels. Any new ones come from `fill`."""
         old, number = self.quantised, self.number + 1
-        weights = self.layout.move(self.weights, layout, fill.weights if fill else None)
-        version = replace(self, number=number, kept=kept, weights=weights)
+        ours, theirs = (self.weights, fill.weights) if fill else (self.exact, None)
+        exact = self.layout.move(ours, layout, theirs)
+        version = replace(self, number=number, kept=kept, exact=exact)
         if fill is None:
             return replace(version, quantised=old.moved_to(layout))
 
@@ -138,7 +147,7 @@ class Version:
             step = step or round_step(_ZEROING_STEP * typical_size(rest)) or 1.0
             others = grid[name].integers if name in grid else 0
             grid[name] = Quantised(step, narrow(torch.where(mask, (rest / step).round(), others)))
-        return replace(self, weights=weights, quantised=replace(old, base=base, grid=grid))
+        return replace(self, exact=weights, quantised=replace(old, base=base, grid=grid))
 
     def back_to(self, earlier: Version) -> Version:
         """The next version, with exactly the model of an earlier one."""
@@ -153,11 +162,11 @@ class Version:
             "number": self.number,
             "kept": self.kept,
             "selection": pack_selection(self.layout),
-            "weights": self.weights,
+            "weights": self.exact,
             "values": {
                 name: base
                 for name, base in model.base.items()
-                if (name in self.since or name not in start) and base is not self.weights[name]
+                if (name in self.since or name not in start) and base is not self.exact.get(name)
             },
             "offsets": {name: [q.step, q.integers] for name, q in model.grid.items()},
             "walk": {name: [q.step, q.integers] for name, q in model.walk.items()},
@@ -171,7 +180,7 @@ class Version:
     def parse(cls, data: Mapping[str, Any], whole: Layout, start: Tensors) -> Version:
         """Before format version 3, there was only a grid, and it covered all that had a start."""
         layout = unpack_selection(data["selection"], whole)
-        layout.check_shapes(weights := {name: data["weights"][name] for name in layout})
+        weights = {name: data["weights"][name] for name in layout if name in data["weights"]}
         grid, walk = (
             {name: Quantised(*fields) for name, fields in data.get(key, {}).items()}
             for key in ("offsets", "walk")
@@ -179,6 +188,8 @@ class Version:
         since = data.get("since", {name: data["number"] for name in layout if name not in start})
         unchanged = {name: tensor for name, tensor in start.items() if name not in since}
         base = weights | whole.move(unchanged, layout) | data["values"]
+        require_keys(layout, base)
+        layout.check_shapes(base | weights)
         quantised = QuantisedModel(layout, base, grid, walk, data.get("recipes", {}))
         log, logged_after, branched_at = data.get("log", [(), 0, 0])
         version = cls(data["number"], data["kept"], weights, quantised, since)

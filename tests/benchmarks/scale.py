@@ -1,47 +1,70 @@
-"""The server's time and memory over many clients and rounds: `python -m tests.benchmarks.scale`.
+"""What grows with a run: `python -m tests.benchmarks.scale rounds`, or `clients`.
 
-Clients keep nothing between rounds here, so that the process's memory is the server's.
+The model is tiny, so that only the bookkeeping shows.
 """
 
 import argparse
-import random
-import resource
+import gc
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
 
 import torch
+from torch import nn
 
 import fedahp_plugins as ahp
-from tests.support import X, mlp
+from tests.benchmarks.memory import resident
+
+
+def answer(client, download):
+    state = client.receive(download)
+    return client.send({n: w + torch.randn_like(w) for n, w in state.items()}, num_examples=1)
+
+
+def rounds(server, count=10_000, span=100):
+    client, sends, whole = ahp.Client(), [], []
+    for number in range(count):
+        start = time.process_time()
+        server.begin_round([0])
+        download = server.send(0)
+        sends.append(time.process_time() - start)
+        server.receive(0, answer(client, download))
+        server.end_round(lambda _, number=number: number / count)
+        whole.append(time.process_time() - start)
+    for first in 0, count // 2, count - span:
+        send, total = (1e3 * median(times[first : first + span]) for times in (sends, whole))
+        print(f"from round {first + 1:,}: send {send:.2f} ms, the whole round {total:.2f} ms")
+
+
+def clients(server, count=100_000, cohort=1000):
+    """Every client is new. A cohort's clients give the same answer, which saves making it."""
+    memory = None
+    for first in range(0, count, cohort):
+        server.begin_round(range(first, first + cohort))
+        upload = answer(ahp.Client(), server.send_cohort())
+        for name in server.run.cohort:
+            server.receive(name, upload)
+        seconds = server.end_round().server_seconds
+        if (known := first + cohort) in (count // 10, count):
+            gc.collect()
+            memory = memory or resident("VmRSS")
+            with tempfile.TemporaryDirectory() as folder:
+                server.save(path := Path(folder, "checkpoint"))
+                print(
+                    f"{known:,} clients: checkpoint {path.stat().st_size:,} bytes, "
+                    f"{(resident('VmRSS') - memory) / 1e6:.1f} MB more memory, "
+                    f"{1e3 * seconds / cohort:.2f} ms an upload"
+                )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clients", type=int, default=10_000)
-    parser.add_argument("--cohorts", default="100,1000,1000,1000", help="the size of each round")
-    parser.add_argument("--repeat", type=int, default=1, help="rounds for each of those sizes")
-    arguments = parser.parse_args()
+    parser.add_argument("what", choices=["rounds", "clients"])
     torch.set_num_threads(1)
-    random.seed(0)
-    server, target = ahp.Server(mlp(256), (X,)), mlp(256).state_dict()
-    target = {name: torch.randn_like(weight) for name, weight in target.items()}
-    for size in map(int, arguments.cohorts.split(",")):
-        seconds = 0.0
-        for _ in range(arguments.repeat):
-            server.begin_round(random.sample(range(arguments.clients), size))
-            for name in server.run.cohort:
-                client = ahp.Client()
-                server.forget(name)
-                state = client.receive(server.send(name))
-                trained = {key: weight.lerp(target[key], 0.05) for key, weight in state.items()}
-                server.receive(name, client.send(trained, num_examples=1))
-            seconds += server.end_round().server_seconds
-        weights = server.model.state_dict()
-        error = torch.cat([(weights[key] - target[key]).flatten() for key in target]).std()
-        print(
-            f"round {server.run.round}, {size} clients: "
-            f"{1e3 * seconds / size / arguments.repeat:.2f} ms of server time an upload, "
-            f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB, "
-            f"distance from the optimum {error:.3f}"
-        )
+    torch.manual_seed(0)
+    server = ahp.Server(nn.Linear(8, 1, bias=False))
+    rounds(server) if parser.parse_args().what == "rounds" else clients(server)
 
 
 if __name__ == "__main__":
