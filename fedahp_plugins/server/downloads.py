@@ -126,6 +126,9 @@ class Downloads:
             self._parcels[key] = self._build(*key)
         return self._parcels[key]
 
+    def drop_parcels(self) -> None:
+        self._parcels.clear()
+
     def _build(
         self, held: Holding | None, target: Holding, send_weights: bool, start: Names
     ) -> Parcel:
@@ -184,7 +187,7 @@ class Downloads:
         store_quantised(writer, list(version.quantised.grid.values()))
         names = list(version.quantised.grid)
         self._history[version.number] = _PastGrid(version.layout, names, writer.finish())
-        self._parcels.clear()
+        self.drop_parcels()
         while len(self._history) > 1 and (
             len(self._history) > _MAX_VERSIONS
             or sum(len(past.coded) for past in self._history.values()) > self._budget

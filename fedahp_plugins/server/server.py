@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -283,11 +284,13 @@ class Server:
             return
 
         def updates() -> Iterator[Update]:
-            aggregation.passes += 1
+            counted.passes += 1
             return self._exchanges.updates()
 
         aggregation = Aggregation(run.layout, run.receipts, updates, run.weights, view(run.weights))
+        counted = weakref.proxy(aggregation)  # a cycle would keep two models until a collection
         with run.timed():
+            self._exchanges.downloads.drop_parcels()
             heap.trim(run.layout)
             self._plugins.call("on_aggregate", run=run, aggregation=aggregation)
             weights = aggregation.weights = _checked(aggregation)

@@ -1,12 +1,15 @@
 """Tensors that are made when read must look like plain dicts to plugins, and save memory."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 
 import fedahp_plugins as ahp
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.lazy import Lazy, by_name, peek, view
 from fedahp_plugins.codec.packing import pack, pack_in_parts, unpack
 from fedahp_plugins.policies.counter import _Count
@@ -97,3 +100,41 @@ def test_packing_in_parts_gives_the_same_bytes():
         7: {"strided": torch.randn(300, 200).T, "rest": [[1, 0.1], (b"x", None)]},
     }
     assert b"".join(pack_in_parts(value)) == pack(value)
+
+
+def test_an_old_model_is_freed_without_a_collection():
+    federation = support.federation()
+    federation.round([0, 1], support.train)
+    old = weakref.ref(federation.server.run.weights["0.weight"])
+    gc.disable()
+    try:
+        federation.round([0, 1], support.train)
+        assert old() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_saving_memory_on_a_large_model_changes_no_weight(dtype, monkeypatch, tmp_path):
+    def trained():
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(8, 8000), torch.nn.ReLU(), torch.nn.Linear(8000, 3)
+        model = torch.nn.Sequential(*layers).to(dtype)
+        server, clients = ahp.Server(model, (support.X.to(dtype),)), [ahp.Client(), ahp.Client()]
+        for number in range(5):
+            server.begin_round(range(2))
+            for name, client in enumerate(clients):
+                state = client.receive(server.send(name))
+                moved = {n: w + 0.003 * torch.randn_like(w) for n, w in state.items()}
+                server.receive(name, client.send(moved, num_examples=1))
+            server.end_round()
+            if number == 2:
+                assert server.run.quantised.walk
+                assert server.prune(0.1)
+                server.save(tmp_path / "checkpoint")
+                server.restore(tmp_path / "checkpoint")
+        return dict(server.run.weights)
+
+    small = trained()
+    monkeypatch.setattr(heap, "_LARGE_MODEL", 0)
+    support.assert_same(trained(), small)
