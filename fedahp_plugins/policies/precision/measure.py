@@ -55,7 +55,7 @@ def changes(
 
 
 def _energy_and_share_moved(update: Tensor) -> tuple[float, float]:
-    some = sample(update).numpy()
+    some = (sample(update) != 0).numpy()
     return energy(update), max(int(np.count_nonzero(some)), 1) / max(len(some), 1)
 
 

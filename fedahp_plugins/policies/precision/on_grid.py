@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedahp_plugins import Aggregation, Run
 from fedahp_plugins.codec.grid import round_to_grid
-from fedahp_plugins.codec.layout import real
+from fedahp_plugins.codec.layout import as_type, real
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.tensors import Quantised, sample_stride, typical_size
 from fedahp_plugins.policies.precision import pile
@@ -43,9 +43,10 @@ def on_grid(
     run: Run, aggregation: Aggregation, change: Change, state: State, coarseness: float
 ) -> Quantised:
     name, model = change.slot.name, run.quantised
-    old, new = peek(aggregation.previous, name), aggregation.weights[name]
+    old = as_type(peek(aggregation.previous, name), change.slot.sum_dtype)
+    new = as_type(aggregation.weights[name], change.slot.sum_dtype)
     update = real(new - old).numpy().ravel()
-    held_back = real(old - model.weight(name)).numpy().ravel().astype(update.dtype, copy=False)
+    held_back = real(old - model.weight(name)).numpy().ravel()
     # Over a long run, lag comes and goes in long waves.
     span = max(_SPAN, run.round / _SPANS_IN_A_RUN)
     lag = _smoothed(state, "lag", _dot(update, held_back) / change.energy, span)
