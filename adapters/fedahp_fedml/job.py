@@ -34,6 +34,8 @@ class Job:
     export: str | None
     example_inputs: Any
     plugins: tuple[object, ...]
+    #: By client in the simulator. Across silos, by rank, or one number for this process.
+    max_parameters: Any = None
 
     @property
     def client_plugins(self) -> tuple[object, ...]:

@@ -46,7 +46,8 @@ class FedAHPRunner(FedMLRunner):  # type: ignore[misc]
         config, export = section.config, section.export
         refuse_unserved(args, config, dataset, model, algorithm_flow)
         data = Dataset(*dataset)
-        job = Job(args, device, data, model, config, export, example_inputs, tuple(plugins))
+        limits = section.own.get("max_parameters")
+        job = Job(args, device, data, model, config, export, example_inputs, tuple(plugins), limits)
         settle_lazy_layers(job)
         # As in FedML, a process imports only its own mode, which is slow enough.
         if args.training_type == "simulation":

@@ -29,7 +29,8 @@ def read_section(args: Any) -> Settings | None:
         section = {"method": section}
     if not isinstance(section, Mapping):
         raise ahp.ConfigError(f"'{_KEY}' is {section!r}, and not a mapping of options. {_FORM}")
-    return read_settings(section, num_rounds=args.comm_round, seed=getattr(args, "random_seed", 0))
+    defaults = {"num_rounds": args.comm_round, "seed": getattr(args, "random_seed", 0)}
+    return read_settings(section, own=["max_parameters"], **defaults)
 
 
 def _looks_ours(name: object) -> bool:

@@ -37,7 +37,7 @@ class Simulator(FedAvgAPI):  # type: ignore[misc]
         if aggregator is None and switches_on_a_rule(job.args):
             aggregator = create_server_aggregator(job.model, job.args)
         rules = rules_of(job, aggregator) if aggregator else []
-        self._clients = Clients(self._weights.snapshot(), job.client_plugins)
+        self._clients = Clients(self._weights.snapshot(), job.client_plugins, job.max_parameters)
         self.coordinator = Coordinator(job, users, self._test, rules, self._clients)
         self._server = self.coordinator.server
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,12 @@ class Training(TrainerDistAdapter):  # type: ignore[misc]
         start = self._weights.snapshot()
         self._local = LocalEntries(start)
         self._start = {name: start[name] for name in self._weights.names}
+        limit = job.max_parameters
+        if isinstance(limit, Mapping):
+            limit = {str(rank): own for rank, own in limit.items()}.get(str(args.rank))
         #: One for the process, whichever client it serves: it holds the last model. Each
         #: download says under which id it answers.
-        self.client = ahp.Client(None, job.client_plugins, start=self._start)
+        self.client = ahp.Client(None, job.client_plugins, self._start, limit)
         self._turn: Turn | None = None
         checkpoint = job.config.checkpoint
         self._checkpoint = Path(f"{checkpoint}.rank-{args.rank}") if checkpoint else None
@@ -101,6 +105,8 @@ class Training(TrainerDistAdapter):  # type: ignore[misc]
                 f"{path} cannot be restored. Delete it to go on without what this client had "
                 f"learned for itself. {error}"
             ) from error
+        limit = self.client.max_parameters  # today's setting, and not the checkpoint's
         self.client = revive(contents["client"], None, self._job.client_plugins, start=self._start)
+        self.client.max_parameters = limit
         self._local.changed[_SELF] = self._local.parse(contents["local"])
         self._weights.write_local(self._local.changed[_SELF])

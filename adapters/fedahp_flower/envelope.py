@@ -15,6 +15,8 @@ OURS = "fedahp"
 GREETING = "fedahp-greeting"
 #: The record that each message of Flower's secure aggregation has.
 SECURE_AGGREGATION = "secaggplus_configs"
+#: In a node's own config: the most parameters that it can hold.
+MAX_PARAMETERS = "fedahp-max-parameters"
 #: The older API tells a strategy only the text of a node's error, so the node's id is in it.
 UNREADABLE = "Node {} could not read its download."
 

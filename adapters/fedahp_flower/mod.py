@@ -12,7 +12,7 @@ from flwr.common.constant import ErrorCode
 import fedahp_plugins as ahp
 from fedahp_flower import envelope
 from fedahp_flower.callers import calling_flower_modules
-from fedahp_flower.envelope import GREETING, SECURE_AGGREGATION
+from fedahp_flower.envelope import GREETING, MAX_PARAMETERS, SECURE_AGGREGATION
 
 
 class FedAHPMod:
@@ -63,8 +63,10 @@ class FedAHPMod:
         answer = ConfigRecord()
         if "secure" not in context.state[GREETING]:
             answer["id"] = context.node_config.get("partition-id", "")
-        if self._start:
-            answer["holds"] = ahp.Client(start=self._weights(context)).greeting()
+        limit: Any = context.node_config.get(MAX_PARAMETERS)
+        if self._start or limit is not None:
+            client = ahp.Client(start=self._weights(context), max_parameters=limit)
+            answer["holds"] = client.greeting()
         return answer
 
     def _weights(self, context: Context) -> Any:

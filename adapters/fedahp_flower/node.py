@@ -57,7 +57,9 @@ def answer(
             "so nothing was sent. Use it in every round, or in none."
         )
     naming = Naming.from_notes(notes, client.layout)
-    received = naming.record(client.layout.pad(state))
+    # A node with a limit has no room for the zeros.
+    has_room = envelope.MAX_PARAMETERS not in context.node_config
+    received = naming.record(client.layout.pad(state) if has_room else state)
     del state
 
     def call(compact: bool) -> Message:

@@ -47,7 +47,7 @@ class Roster:
                 try:
                     self._welcome(node, reply.content.config_records[GREETING])
                     del problems[node]
-                except ahp.MessageError as error:
+                except (ahp.MessageError, ahp.ModelError) as error:
                     problems[node] = str(error)
                 continue
             refusals += 1

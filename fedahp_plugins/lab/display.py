@@ -19,7 +19,7 @@ _LINES_WITHOUT_TERMINAL = 10
 
 
 @contextmanager
-def progress(label: str, rounds: int) -> Iterator[Callable[[RoundReport], None]]:
+def progress(label: str, rounds: int | None) -> Iterator[Callable[[RoundReport], None]]:
     """A bar on a terminal, and now and then a line elsewhere. Events are always printed."""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -34,13 +34,11 @@ def progress(label: str, rounds: int) -> Iterator[Callable[[RoundReport], None]]
         def show(report: RoundReport) -> None:
             status = f"accuracy {report.accuracy:.1%}, {report.saving:.0f}x fewer bytes"
             bar.update(task, completed=report.round, status=status)
-            if (
-                not console.is_terminal
-                and report.round % -(-rounds // _LINES_WITHOUT_TERMINAL) == 0
-            ):
+            every = -(-(rounds or 100) // _LINES_WITHOUT_TERMINAL)
+            if not console.is_terminal and report.round % every == 0:
                 console.print(f"{label} {report}", soft_wrap=True)
             for event in report.events:
-                if event.kind not in ("left-whole", "sub-models", "experiment"):
+                if event.kind not in ("left-whole", "sub-models", "fewer-steps", "experiment"):
                     console.print(f"{label} round {report.round}: {event.message}", soft_wrap=True)
 
         yield show

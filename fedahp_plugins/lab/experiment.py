@@ -34,6 +34,12 @@ class Experiment(Options):
     clients: int = Field(default=100, ge=1)
     cohort: int = Field(default=30, ge=1, description="clients in each round")
     rounds: int = Field(default=100, ge=1)
+    seconds: float | None = Field(
+        default=None, gt=0, description="stop after this time, on the fleet's clock if there is one"
+    )
+    target_accuracy: float | None = Field(
+        default=None, gt=0, le=1, description="stop when the smoothed test accuracy reaches this"
+    )
     epochs: int = Field(default=1, ge=1, description="local epochs in each round")
     batch_size: int = Field(default=32, ge=1)
     optimizer: Literal["sgd", "adam", "adamw"] = Field(
@@ -42,6 +48,12 @@ class Experiment(Options):
     lr: float = Field(default=0.01, gt=0)
     momentum: float = Field(default=0.9, ge=0, lt=1)
     fleet: str | None = Field(default=None, description="a virtual clock: mixed, or a CSV file")
+    clock: Literal["measured", "counted"] = Field(
+        default="measured", description="measured processor time, or counted work, which repeats"
+    )
+    slow_classes: int = Field(
+        default=0, ge=0, description="so many classes are on the fleet's slowest clients alone"
+    )
     test_every: int = Field(
         default=1, ge=1, description="rounds between tests, before the last tenth"
     )
@@ -52,7 +64,17 @@ class Experiment(Options):
                 f"A cohort of {self.cohort} cannot be drawn from {self.clients} clients. "
                 "Lower cohort, or raise clients."
             )
+        if self.slow_classes and not self.fleet:
+            raise ConfigError("slow_classes needs to know which clients are slow. Name a fleet.")
 
+    @property
+    def open_ended(self) -> bool:
+        """Whether `rounds` is only a limit."""
+        return bool(self.seconds or self.target_accuracy)
+
+
+#: A run to a time or an accuracy may take this many times its workload's rounds, unless told.
+_MORE_ROUNDS = 25
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "digits": {
@@ -111,4 +133,7 @@ def workload(name: str, **changes: Any) -> Experiment:
     if "clients" in changes and "cohort" not in changes:
         clients = Experiment(clients=changes["clients"], cohort=1).clients
         changes["cohort"] = min(clients, Experiment(**options).cohort)
-    return Experiment(**options | changes)
+    experiment = Experiment(**options | changes)
+    if experiment.open_ended and "rounds" not in changes:
+        return experiment.replace(rounds=_MORE_ROUNDS * experiment.rounds)
+    return experiment

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 
+from fedahp_plugins import Config
 from fedahp_plugins.lab.logs import LoggedRun
 
 Groups = dict[str, list[LoggedRun]]
@@ -50,8 +51,28 @@ def _by(key: Callable[[LoggedRun], str], runs: Sequence[LoggedRun]) -> Groups:
     return groups
 
 
-def mean_and_spread(runs: Sequence[LoggedRun]) -> dict[str, tuple[float, float | None]]:
+def target_of(groups: Groups) -> float | None:
+    """The accuracy that the runs were to stop at; else the best plain FedAvg's, less a point."""
+    firsts = [runs[0] for runs in groups.values()]
+    if not all("acc" in (run.metric or "").lower() for run in firsts):
+        return None
+    if ordered := [target for run in firsts if (target := run.settings.get("target_accuracy"))]:
+        return float(min(ordered))
+    scores = [
+        mean_and_spread(runs)["score"][0]
+        for runs in groups.values()
+        if runs[0].method == "fedavg" and not runs[0].settings.keys() & Config.model_fields.keys()
+    ]
+    best = max(filter(math.isfinite, scores), default=None)
+    return None if best is None else best - (1 if best > 1 else 0.01)  # some apps give percent
+
+
+def mean_and_spread(
+    runs: Sequence[LoggedRun], target: float | None = None
+) -> dict[str, tuple[float, float | None]]:
     totals = [run.totals() for run in runs]
+    for run, total in zip(runs, totals, strict=True) if target is not None else ():
+        total["seconds_to_target"] = run.seconds_to(target or 0)
     columns = {name: [total[name] for total in totals] for name in totals[0]}
     return {
         name: (

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fedahp_plugins import Config, ConfigError, Event
+from fedahp_plugins.lab.target import first_to_reach
 from fedahp_plugins.methods import METHODS
 from fedahp_plugins.metrics import best_known
 from fedahp_plugins.policies.run_log import LOG_FORMAT
@@ -108,6 +110,15 @@ class LoggedRun:
         metric = self.metric
         scores = [record["metrics"].get(metric, "none") for record in self.rounds.values()]
         return [None if s == "none" else math.nan if s is None else s for s in scores]
+
+    def clock(self) -> list[float]:
+        """The seconds from the start to the end of each round."""
+        return [*accumulate(self.series("seconds", "server_seconds"))]
+
+    def seconds_to(self, target: float) -> float:
+        """NaN if the smoothed score never reaches it."""
+        index = first_to_reach(self.scores(), target)
+        return math.nan if index is None else self.clock()[index]
 
     def totals(self) -> dict[str, float]:
         scores = self.scores()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,6 +38,28 @@ def partition(
         while len(own) < _MIN_EXAMPLES:
             own.append(max(dealt, key=len).pop())
     return [np.array(own) for own in dealt]
+
+
+def partition_by_speed(
+    labels: Indices,
+    slowdowns: Sequence[float],
+    slow_classes: int,
+    deal: Callable[[Indices, int], list[Indices]],
+) -> list[Indices]:
+    """The last classes go to a like share of the clients, the slowest, and the rest to the rest."""
+    classes, order = np.unique(labels), np.argsort(slowdowns, kind="stable")
+    slow = round(len(order) * slow_classes / len(classes))
+    if not 0 < slow < len(order):
+        raise ConfigError(
+            f"With {slow_classes} of {len(classes)} classes slow, the slow or the quick ones would "
+            f"get none of the {len(order)} clients. Change slow_classes, or use more clients."
+        )
+    is_slow, shards = np.isin(labels, classes[-slow_classes:]), {}
+    for clients, held in (order[:-slow], ~is_slow), (order[-slow:], is_slow):
+        examples = np.flatnonzero(held)
+        for client, own in zip(clients, deal(labels[examples], len(clients)), strict=True):
+            shards[client] = examples[own]
+    return [shards[client] for client in sorted(shards)]
 
 
 def _two_classes(classes: int, clients: int, rng: np.random.Generator) -> NDArray[np.float64]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -18,9 +19,10 @@ from fedahp_plugins.files import replacing
 from fedahp_plugins.hosting.clients import Clients
 from fedahp_plugins.hosting.local import with_local
 from fedahp_plugins.hosting.settings import require_one_exchange
+from fedahp_plugins.lab.clock import CountedServer
 from fedahp_plugins.lab.data import Images
-from fedahp_plugins.lab.fleet import Fleet
-from fedahp_plugins.lab.task import Task
+from fedahp_plugins.lab.target import first_to_reach
+from fedahp_plugins.lab.task import Task, last_tenth
 from fedahp_plugins.lab.workers import Job, Outcome, available_cores, nodes
 from fedahp_plugins.structure.export import export_or_warn
 
@@ -51,10 +53,11 @@ def simulate(
     prune_at: Mapping[int, float] | None = None,
     on_round: Callable[[ahp.RoundReport], None] = lambda report: None,
 ) -> Summary:
-    """Run all rounds. `out` gets the log, a summary and the final model."""
+    """Run to the experiment's end. `out` gets the log, a summary and the final model."""
     require_one_exchange(config)
     experiment, log = task.experiment, config.log or (out and out / "log.jsonl")
-    run = _Simulation(task, config.replace(num_rounds=experiment.rounds, log=log))
+    num_rounds = None if experiment.open_ended else experiment.rounds
+    run = _Simulation(task, config.replace(num_rounds=num_rounds, log=log))
     flags: dict[str, Any] = experiment.model_dump() | {"prune_at": str(prune_at or "")}
     run.server.run.say("experiment", "the workload and its flags", **flags)  # for `fedahp report`
     with nodes(task.trainer, config.plugins, cores or available_cores()) as run_jobs:
@@ -62,6 +65,8 @@ def simulate(
             on_round(run.round(number, run_jobs))
             if prune_at and number in prune_at:
                 run.server.prune(prune_at[number])
+            if run.is_over:
+                break
     summary = run.finish()
     if out:
         run.export(out)
@@ -73,11 +78,14 @@ def simulate(
 
 class _Simulation:
     def __init__(self, task: Task, config: ahp.Config) -> None:
-        fleet, model = task.experiment.fleet, task.make_model()
-        self._fleet = Fleet(fleet, task.experiment.clients, task.seed) if fleet else None
-        self.server = ahp.Server(model, task.example_inputs, config)
+        self._fleet, model = task.fleet, task.make_model()
+        clocks = [CountedServer()] if task.experiment.clock == "counted" else []
+        self.server = ahp.Server(model, task.example_inputs, config, clocks)
         self._task, self._clients = task, Clients(model.cpu().state_dict())
         self._reports: list[ahp.RoundReport] = []
+        self._seconds = 0.0
+        #: Whether the experiment's time or target accuracy has been reached.
+        self.is_over = False
 
     def round(
         self, number: int, run_jobs: Callable[[list[Job]], Iterable[Outcome]]
@@ -88,27 +96,36 @@ class _Simulation:
         jobs = [self._job(client, number, shards[client]) for client in longest_first]
         for outcome, job in zip(run_jobs(jobs), jobs, strict=True):
             self._deliver(job, outcome)
-        evaluate = partial(self._task.evaluate, round_number=number)
-        self._reports.append(self.server.end_round(partial(self._at_sites, evaluate)))
-        return self._reports[-1]
+        self.server.aggregate()
+        experiment, so_far = self._task.experiment, self.server.run.report()
+        self.is_over = self._seconds + so_far.seconds >= (experiment.seconds or math.inf)
+        evaluate = partial(self._task.evaluate, round_number=number, last=self.is_over)
+        report = self.server.end_round(partial(self._at_sites, evaluate))
+        self._reports.append(report)
+        self._seconds += report.seconds + report.server_seconds
+        if experiment.target_accuracy:
+            self.is_over |= first_to_reach(self._tests(), experiment.target_accuracy) is not None
+        return report
+
+    def _tests(self) -> list[float | None]:
+        return [report.metrics.get("test_accuracy") for report in self._reports]
 
     def finish(self) -> Summary:
         task, reports = self._task, self._reports
         model, final = self.server.finish(), self.server.run.report()
         up, down = sum(r.bytes_up for r in reports), sum(r.bytes_down for r in reports)
         test = partial(task.trainer.evaluate, images=task.test)
+        latest = self._tests()[-len(last_tenth(len(reports))) :]
         return Summary(
             method=self.server.config.method,
-            accuracy=fmean(
-                r.metrics["test_accuracy"] for r in reports if r.round in task.last_tenth
-            ),
+            accuracy=fmean(score for score in latest if score is not None),
             final_accuracy=self._at_sites(test, model)["accuracy"],
             bytes_up=up,
             bytes_down=down,
             saving=sum(r.bytes_float32 for r in reports) / (up + down),
             parameters=final.parameters,
             flops=final.flops,
-            seconds=sum(r.seconds + r.server_seconds for r in reports),
+            seconds=self._seconds,
         )
 
     def export(self, out: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from fedahp_plugins import ConfigError
 from fedahp_plugins.lab import data
 from fedahp_plugins.lab.experiment import Experiment
-from fedahp_plugins.lab.partition import partition
+from fedahp_plugins.lab.fleet import Fleet
+from fedahp_plugins.lab.partition import Indices, partition, partition_by_speed
 from fedahp_plugins.lab.trainer import Trainer
 
 
@@ -25,13 +27,8 @@ class Task:
         self.validation = train[order[:held_out]]
         self._train = train[order[held_out:][: experiment.train_size]]
         self.test = test[np.random.default_rng(0).permutation(len(test))[: experiment.test_size]]
-        self._shards = partition(
-            self._train.labels,
-            experiment.clients,
-            experiment.partition,
-            experiment.concentration,
-            rng,
-        )
+        self.fleet = Fleet(experiment.fleet, experiment.clients, seed) if experiment.fleet else None
+        self._shards = self._deal(rng)
         sample = self._train.pixels[:2000]
         self.trainer = Trainer(
             experiment,
@@ -42,6 +39,15 @@ class Task:
             std=tuple(np.maximum(sample.std((0, 2, 3)), 1).tolist()),
             device=device or ("cuda" if torch.cuda.is_available() else "cpu"),
         )
+
+    def _deal(self, rng: np.random.Generator) -> list[Indices]:
+        experiment, labels = self.experiment, self._train.labels
+        kind, concentration = experiment.partition, experiment.concentration
+        deal = partial(partition, kind=kind, concentration=concentration, rng=rng)
+        if not (self.fleet and experiment.slow_classes):
+            return deal(labels, experiment.clients)
+        slowdowns = [self.fleet.slowdown(client) for client in range(experiment.clients)]
+        return partition_by_speed(labels, slowdowns, experiment.slow_classes, deal)
 
     @property
     def example_inputs(self) -> tuple[Tensor]:
@@ -67,14 +73,14 @@ class Task:
         rng = np.random.default_rng([self.seed, round_number])
         return sorted(rng.permutation(self.experiment.clients)[: self.experiment.cohort].tolist())
 
-    def evaluate(self, model: nn.Module, round_number: int) -> dict[str, float]:
+    def evaluate(self, model: nn.Module, round_number: int, last: bool = False) -> dict[str, float]:
         """Validation metrics, which steer pruning; at times `test_accuracy`, which never does."""
         metrics = self.trainer.evaluate(model, self.validation)
-        if round_number % self.experiment.test_every == 0 or round_number in self.last_tenth:
+        is_due = round_number % self.experiment.test_every == 0
+        if is_due or last or round_number in last_tenth(self.experiment.rounds):
             metrics["test_accuracy"] = self.trainer.evaluate(model, self.test)["accuracy"]
         return metrics
 
-    @property
-    def last_tenth(self) -> range:
-        rounds = self.experiment.rounds
-        return range(rounds - math.ceil(rounds / 10) + 1, rounds + 1)
+
+def last_tenth(rounds: int) -> range:
+    return range(rounds - math.ceil(rounds / 10) + 1, rounds + 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate
 
-from fedahp_plugins import ConfigError
+from fedahp_plugins import ConfigError, budgeted
 from fedahp_plugins.lab import models
 from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.experiment import Experiment
@@ -65,7 +65,7 @@ class Trainer:
         losses, hits = [], []
         for _ in range(experiment.epochs):
             order = torch.from_numpy(rng.permutation(len(shard))).to(self.device)
-            for batch in order.split(self.batch_sizes(model, len(shard))):
+            for batch in budgeted(order.split(self.batch_sizes(model, len(shard)))):
                 optimizer.zero_grad()
                 logits, targets = model(inputs[batch]), labels[batch]
                 loss = cross_entropy(logits, targets)

@@ -17,6 +17,7 @@ import fedahp_plugins as ahp
 from fedahp_plugins.codec.packing import pack, unpack
 from fedahp_plugins.hosting.local import LocalEntries, local_part
 from fedahp_plugins.hosting.turn import Reply, Turn, revive
+from fedahp_plugins.lab.clock import CountedClock
 from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.trainer import Trainer
 from fedahp_plugins.structure.local import write_local
@@ -48,17 +49,28 @@ class Node:
 
     def __init__(self, trainer: Trainer, plugins: tuple[str, ...]) -> None:
         self._trainer, self._plugins = trainer, plugins
+        self._counted = CountedClock() if trainer.experiment.clock == "counted" else None
         self._model, self._start = trainer.make_model(), trainer.make_model().cpu().state_dict()
 
     def __call__(self, job: Job) -> Outcome:
         model, client_id, local = self._model, job.client_id, LocalEntries(self._start)
         local.keep(client_id, local.parse(unpack(job.local)))
         client = revive(job.saved, client_id, self._plugins, self._start)
-        turn = Turn(client, lambda: time.thread_time() * job.slowdown)
+        if counted := self._counted:
+            counted.seconds = 0.0
+        turn = Turn(
+            client, lambda: job.slowdown * (counted.seconds if counted else time.thread_time())
+        )
         ahp.load_state_dict(model, client.receive(job.download), strict=False)
         write_local(model, local.of(client_id, client.layout))
         with turn.training():
             metrics = self._trainer.train(model, job.shard, client_id, job.round)
+            if counted and client.budget:
+                examples = client.budget.used * self._trainer.experiment.epochs * len(job.shard)
+                example = self._trainer.inputs(job.shard[:2])
+                counted.train(model, example, client.budget.taken, examples)
+        if counted:
+            counted.exchange(client.layout)
         reply = turn.reply(
             model.state_dict(),
             num_examples=len(job.shard),

@@ -58,10 +58,12 @@ class Trainer(PlainWeights, ClientTrainer):
         client = len(train_data) - 2
         trace("train", round=args.round_idx, client=client, size=task.size(self.model))
         before = [weight.detach().clone() for weight in self.model.parameters()]
-        loss = task.fit(self.model, train_data, self.optimizer)
+        batches = ahp.budgeted(train_data) if args.app.get("budgeted") else train_data
+        loss, steps = task.fit(self.model, batches, self.optimizer), len(batches) / len(train_data)
+        trace("steps", client=client, share=steps)
         # A process's speed in cross-silo, and a client's in the simulator.
         seconds = args.app.get("seconds", {}).get(args.rank or client, 0)
-        time.sleep(seconds * task.size(self.model) / WHOLE)
+        time.sleep(seconds * steps * task.size(self.model) / WHOLE)
         fault = args.app.get("faults", {}).get(f"train {args.round_idx} {client}")
         if fault == "nan":
             self.model[0].weight.data.fill_(torch.nan)

@@ -56,12 +56,22 @@ def test_a_slow_client_in_the_simulator_trains_a_sub_model(simulate, options):
     assert job.traced("test", "accuracy")[-1] > 0.5
 
 
+def test_in_the_simulator_a_slow_client_takes_fewer_steps_and_a_small_one_fits(simulate):
+    app = OWN_PARTS | {"virtual_clock": True, "seconds": {0: 1, 1: 1, 2: 2}, "budgeted": True}
+    options = {"stragglers": True, "max_parameters": {1: WHOLE // 2}}
+    job = simulate(options, app, client_num_in_total=3, client_num_per_round=3)
+    assert job.status == 0
+    shares = [r["share"] for r in job.traced("steps") if r["client"] == 2]
+    assert shares[-1] < shares[0] == 1
+    assert sizes(job, 0) == sizes(job, 2) == [WHOLE] * ROUNDS
+    assert max(sizes(job, 1)) <= WHOLE // 2
+    assert job.traced("test", "accuracy")[-1] > 0.5
+
+
 def test_clients_of_about_one_speed_train_the_whole_model(simulate):
     app = OWN_PARTS | {"virtual_clock": True, "seconds": {0: 1, 1: 1.1}}
     job = simulate({"stragglers": True}, app)
-    # The option also keeps the codec out of a subspace, so the reference must have it too.
-    unhurried = {"stragglers": True, "deadline": 1e6}
-    assert_as_the_plain_loop([job], [[0, 1]] * ROUNDS, 2, unhurried)
+    assert_as_the_plain_loop([job], [[0, 1]] * ROUNDS, 2, {})
     assert sizes(job) == [WHOLE] * 2 * ROUNDS
 
 
@@ -73,6 +83,16 @@ def test_a_slow_process_trains_a_sub_model_whichever_client_it_serves(launcher, 
         torch.testing.assert_close(program.weights, server.weights, rtol=0, atol=0)
     assert len(set(slow.traced("train", "client"))) > 1
     assert max(sizes(slow)[2:]) < sizes(slow)[0] == WHOLE
+    assert server.traced("report", "uploads") == [2] * ROUNDS
+
+
+def test_a_process_keeps_its_limit_and_its_budget_whichever_client_it_serves(launcher, tmp_path):
+    options = {"stragglers": True, "max_parameters": {1: WHOLE // 2}}
+    app = OWN_PARTS | {"seconds": {2: 1}, "budgeted": True}
+    server, small, slow = Silos(launcher, tmp_path).start_all(options, app, client_num_in_total=5)
+    assert [server.status, small.status, slow.status] == [0, 0, 0]
+    assert max(sizes(small)) <= WHOLE // 2
+    assert slow.traced("steps", "share")[-1] < 1
     assert server.traced("report", "uploads") == [2] * ROUNDS
 
 

@@ -101,6 +101,38 @@ def test_a_thin_link(api, clock, options):
     assert_only_the_last_was_narrowed(*run(api, clock, options, delay=delay))
 
 
+def test_a_slow_node_that_uses_the_budget_takes_fewer_steps(api, clock):
+    steps = [[], [], []]
+
+    def work(client, *_):
+        steps[client].append(sum(1 for _ in ahp.budgeted(range(20))))
+        clock.now += (1, 1, 5)[client] * steps[client][-1] / 20
+
+    app = api(spy=work)
+    grid = Network([app.client([fedahp_mod])] * 3, clock, lambda *_: 4)
+    outcome = app.run(grid, {"fedahp-stragglers": True}, 3)
+    assert steps == [[20] * 3, [20] * 3, [20, 4, 4]]
+    assert score(outcome.strategy.model)["loss"] < score(mlp())["loss"]
+
+
+def test_a_node_with_a_limit_never_sees_more_and_one_that_cannot_fit_is_left_out(api, flower_log):
+    sizes = []
+
+    def load(model, state):
+        sizes.append(sum(tensor.numel() for tensor in state.values()))
+        ahp.load_state_dict(model, state)
+
+    app, small = api(load=ahp.load_state_dict), api(load=load)
+    grid = LocalGrid([each.client([fedahp_mod]) for each in (app, small, app)])
+    for partition, limit in (1, WHOLE // 4), (2, 3):
+        grid.nodes[grid.node_id(partition)].context.node_config["fedahp-max-parameters"] = limit
+    outcome = app.run(grid, {}, 2)
+    assert len(sizes) == 4  # training and evaluation
+    assert WHOLE // 5 < min(sizes) <= max(sizes) <= WHOLE // 4
+    assert "the smallest sub-model has" in flower_log()
+    assert score(outcome.strategy.model)["loss"] < score(mlp())["loss"]
+
+
 def test_flowers_polling_and_a_slightly_slower_node_change_nothing(api, clock):
     def polling(partition, _):
         return 2 + (0, 0.3, 4.5)[partition]

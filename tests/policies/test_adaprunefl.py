@@ -56,7 +56,7 @@ def test_compute_bandwidth_and_the_hosts_delay_are_told_apart():
 
     delay = host_delay([replies(1e-3), replies(2e-4), replies(5e-3)])
     assert delay == pytest.approx(5)
-    assert fit_speed(replies(1e-3), delay) == pytest.approx((9, 6, 1e-3), rel=0.1)
+    assert fit_speed(replies(1e-3), delay) == pytest.approx((5, 4, 6, 1e-3), rel=0.1)
 
 
 def deep():

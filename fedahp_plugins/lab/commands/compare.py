@@ -130,4 +130,5 @@ def _run(cell: _Cell, cores: int) -> str:
     if log.exists():
         log.replace(log.with_suffix(".interrupted"))
     summary = simulate(Task(cell.experiment, cell.config.seed), cell.config, cell.folder, cores)
-    return f"accuracy {summary.accuracy:.2%}, {summary.saving:.1f}x fewer bytes"
+    reached = f"accuracy {summary.accuracy:.2%} after {summary.seconds:,.0f} s"
+    return f"{reached}, {summary.saving:.1f}x fewer bytes"

@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> None:
     prune_at = _forced_prunes(arguments.prune_at, experiment.rounds)
     out = _unused_folder(arguments.out, f"{arguments.workload}-{config.method}")
     task = Task(experiment, config.seed, arguments.device)
-    with progress(config.method, experiment.rounds) as show:
+    with progress(config.method, None if experiment.open_ended else experiment.rounds) as show:
         summary = simulate(task, config, out, arguments.cores, prune_at, show)
     print_summaries([summary])
     if experiment.fleet:

@@ -1,4 +1,4 @@
-"""AdaPruneFL ("Data-free adaptive structured pruning for federated learning").
+"""AdaPruneFL ("Data-free adaptive structured pruning for federated learning"), and local steps.
 
-Each slow client gets a sub-model that it can train and return by a common deadline.
+Each slow client gets a sub-model and a share of its steps with which it meets a common deadline.
 """

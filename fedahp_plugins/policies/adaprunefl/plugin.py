@@ -1,45 +1,33 @@
-"""Choose a deadline, and for each client that would miss it, the first channels of each layer."""
+"""Time each reply, and give each client that would be late fewer steps and the first channels."""
 
 from __future__ import annotations
 
+import logging
 import math
-from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import numpy as np
 
-from fedahp_plugins import Broadcast, Run, hookimpl
-from fedahp_plugins.policies.adaprunefl.solver import solve
-from fedahp_plugins.policies.adaprunefl.timing import MEMORY, Reply, Speed, fit_speed, host_delay
-from fedahp_plugins.policies.costs import FLOPS_PER_WEIGHT, Floats, Shares, costs_of
+from fedahp_plugins import Aggregation, Broadcast, Download, Run, Update, hookimpl
+from fedahp_plugins.codec.layout import Tensors
+from fedahp_plugins.policies.adaprunefl import growth, steps
+from fedahp_plugins.policies.adaprunefl.deadline import Device, survey, worth
+from fedahp_plugins.policies.adaprunefl.memory import fitting
+from fedahp_plugins.policies.adaprunefl.plan import Plan, Planner
+from fedahp_plugins.policies.adaprunefl.timing import MEMORY, Reply
+from fedahp_plugins.policies.costs import FLOPS_PER_WEIGHT, Costs, Floats, costs_of
 from fedahp_plugins.structure.channels import Kept
 from fedahp_plugins.values import State
 
-#: A sub-model must save this share of a client's time, and this many seconds: less is jitter.
-_WORTH_SHARE, _WORTH_SECONDS = 0.2, 0.05
-#: A client that we have not seen is taken to be slower than this share of those we have.
-_UNSEEN_QUANTILE = 0.9
-#: Widths go in so many steps, so that clients share downloads and seldom change shape.
-_WIDTH_STEPS = 8
-#: The deadline is what this share of the fleet, the quickest, needs for the whole model.
-_WHOLE_QUANTILE = 0.1
-#: A client that needs this many times the deadline with the thinnest branches is an outlier.
-_MAX_STRETCH = 4
+logger = logging.getLogger("fedahp")
 #: Links vary, and the round waits for the unluckiest: all times allow for one this much slower.
 _LINK_MARGIN = 1.5
 
 
-@dataclass(frozen=True)
-class _Costs:
-    """The current model's tensors: each one's share of the original work, and of a message."""
-
-    shares: Shares
-    work: Floats
-    sizes: Floats
-
-
 class Stragglers:
     name = "stragglers"
+    needs = "nothing"
 
     @hookimpl
     def on_start(self, run: Run, state: State) -> None:
@@ -47,119 +35,130 @@ class Stragglers:
 
     @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
-        if broadcast.purpose != "train" or not state.get("replies"):
+        if broadcast.purpose != "train":
             return
         if state.get("planned") != run.round:
-            state.update(planned=run.round, ratios=_plan(run, state))
-        broadcast.kept = _sub_model(run, state["ratios"].get(str(broadcast.client_id)))
+            state.update(planned=run.round, steps={}, widths={}, common=1.0)
+            if state.get("replies"):
+                _plan(run, state)
+        client = str(broadcast.client_id)
+        if widths := state["widths"].get(client):
+            broadcast.kept = {n: alive[: widths[n]] for n, alive in run.kept.items() if n in widths}
+        if run.config.min_steps < 1:
+            allowed = state["steps"].get(client, 1.0)
+            broadcast.settings[self.name] = [allowed, state["common"], run.unlabelled]
+
+    @hookimpl
+    def on_client_receive(self, download: Download, settings: list[Any]) -> None:
+        download.steps = settings[0]
+
+    @hookimpl
+    def on_client_update(self, update: Update, received: Tensors, settings: list[Any]) -> None:
+        allowed, common, unlabelled = settings
+        if update.least_steps < 1:
+            update.notes[self.name] = [update.steps, update.least_steps]
+        if (factor := common / steps.plausible(update.steps, allowed)) != 1:
+            steps.rescale(update, received, factor, unlabelled)
+
+    @hookimpl
+    def on_aggregate(self, run: Run, aggregation: Aggregation, state: State) -> None:
+        steps.carry_on(run, aggregation, state["common"])
 
     @hookimpl(tryfirst=True)  # before a prune changes what the receipts refer to
     def on_round_end(self, run: Run, state: State) -> None:
-        narrowed = {str(r.client_id): r.kept for r in run.receipts if r.kept}
-        costs = _costs(run, state) if narrowed else None
-        whole_sizes, whole_work = [], _work(run) / state["flops"]
-        for receipt in run.receipts:
-            work, size = whole_work, 1.0
-            if costs and receipt.kept:
-                ratios = [len(receipt.kept.get(name, k)) / len(k) for name, k in run.kept.items()]
-                left = costs.shares.left(np.array(ratios))
-                work, size = float(costs.work @ left), float(costs.sizes @ left)
-            # The server saw the whole time, so a client cannot claim to have trained for longer.
-            train = min(receipt.train_seconds, receipt.total_seconds)
-            moved = receipt.bytes_down + receipt.bytes_up
-            reply = Reply(work, receipt.num_examples, train, receipt.total_seconds - train, moved)
-            histories, client = state.setdefault("replies", {}), str(receipt.client_id)
-            # Tuples, which the copy of the state that each step makes need not walk through.
-            histories[client] = (*histories.get(client, ())[1 - MEMORY :], tuple(reply))
-            whole_sizes.append(moved / size)
-        if whole_sizes:
-            state["bytes"] = median(whole_sizes)
-        if narrowed:
+        if not run.receipts:
+            return
+        replies = _record(run, state)
+        deadline, cohort = state.get("deadline"), len(replies)
+        if shares := {client: r.steps for client, r in replies.items() if r.steps < 1}:
+            message = f"{len(shares)} of {cohort} clients took fewer steps"
+            run.say("fewer-steps", message, deadline=deadline, steps=shares)
+        if narrowed := {str(r.client_id): r.kept for r in run.receipts if r.kept}:
             widths = {c: {name: len(k) for name, k in kept.items()} for c, kept in narrowed.items()}
-            message = f"{len(narrowed)} of {len(run.receipts)} clients trained a sub-model"
-            run.say("sub-models", message, deadline=state["deadline"], widths=widths)
+            message = f"{len(narrowed)} of {cohort} clients trained a sub-model"
+            run.say("sub-models", message, deadline=deadline, widths=widths)
+        if (state["steps"] or state["widths"]) and not run.config.deadline:
+            growth.watch(run, state)
 
 
-def _plan(run: Run, state: State) -> dict[str, list[float]]:
-    """Keep ratios for those of the cohort that need them."""
-    deadline, late = _late_clients(run, state)
-    if late and not run.channels.groups:
-        run.say("no-sub-models", "slow clients get the whole model: no layer can shrink", once=True)
-    if not (late and run.channels.groups):
-        return {}
-    costs, floor = _costs(run, state), run.config.min_keep
-    moved = _LINK_MARGIN * state["bytes"] * costs.sizes
-    seconds = {c: speed.compute * costs.work + speed.per_byte * moved for c, speed in late.items()}
-
-    def time_with(client: str, ratios: Floats) -> float:
-        return late[client].fixed + float(seconds[client] @ costs.shares.left(ratios))
-
-    floors = dict.fromkeys(late, np.full(len(run.kept), floor))
-    if not run.config.deadline:
-        # A narrower trunk computes something else, and costs accuracy: only outliers get one.
-        least = np.where(costs.shares.weights > 1, 1, floor)
-        needs = {client: time_with(client, least) for client in late}
-        needs = {c: need for c, need in needs.items() if need < _MAX_STRETCH * deadline}
-        floors |= dict.fromkeys(needs, least)
-        # The round waits for its slowest client, so narrowing others past that gains nothing.
-        deadline = max([deadline, *needs.values()])
-    state["deadline"], plans = deadline, {}
-    for client, speed in late.items():
-        ratios = solve(costs.shares, seconds[client], deadline - speed.fixed, floors[client])
-        if _worth(time_with(client, np.ones_like(ratios)), time_with(client, ratios)):
-            plans[client] = ratios.tolist()
-    return plans
+def _record(run: Run, state: State) -> dict[str, Reply]:
+    costs = costs_of(run) if any(receipt.kept for receipt in run.receipts) else None
+    histories, replies, whole_sizes = state.setdefault("replies", {}), {}, []
+    for receipt in run.receipts:
+        client, work, size = str(receipt.client_id), _work(run), 1.0
+        if costs and receipt.kept:
+            left = costs.shares.left(_ratios(run, receipt.kept))
+            work, size = float(costs.work @ left), float(_sizes(costs) @ left)
+        # The server saw the whole time, so a client cannot claim to have trained for longer.
+        train = min(receipt.train_seconds, receipt.total_seconds)
+        moved = receipt.bytes_down + receipt.bytes_up
+        taken = steps.read_note(receipt.notes.get(Stragglers.name), state["steps"].get(client, 1))
+        times = train, receipt.total_seconds - train
+        replies[client] = Reply(work / state["flops"], receipt.num_examples, *times, moved, *taken)
+        if client in histories:
+            _check_count(run, Reply(*histories[client][-1]), replies[client])
+        # Tuples, which the copy of the state that each step makes need not walk through.
+        histories[client] = (*histories.get(client, ())[1 - MEMORY :], tuple(replies[client]))
+        whole_sizes.append(moved / size)
+    state["bytes"] = median(whole_sizes)
+    return replies
 
 
-def _late_clients(run: Run, state: State) -> tuple[float, dict[str, Speed]]:
-    """The deadline, and those of the cohort that would miss it with the whole model."""
+def _check_count(run: Run, before: Reply, now: Reply) -> None:
+    fewer, said = now.steps / before.steps, len(run.events)
+    if fewer <= 0.5 and math.isclose(now.num_examples / before.num_examples, fewer, rel_tol=0.2):
+        message = (
+            "a client's number of examples fell with its steps, so its data counts for less. "
+            "Report the size of its data set, and not the examples that budgeted gave it"
+        )
+        run.say("examples-fell", message, once=True)
+        if len(run.events) > said:
+            logger.warning("%s", message)
+
+
+def _plan(run: Run, state: State) -> None:
+    config, num_bytes = run.config, _LINK_MARGIN * state["bytes"]
     histories = {c: [Reply(*reply) for reply in replies] for c, replies in state["replies"].items()}
-    delay = host_delay(histories.values())
-    speeds = {client: fit_speed(replies, delay) for client, replies in histories.items()}
-    work = _work(run) / state["flops"]
+    cohort = [str(client) for client in run.cohort]
+    deadline, devices = survey(histories, cohort, _work(run) / state["flops"], num_bytes)
+    deadline = state["deadline"] = config.deadline or deadline * growth.stretch(run, state)
+    late = {client: each for client, each in devices.items() if worth(each.seconds, deadline)}
+    if not late:
+        return
+    if not run.channels.groups and any(each.least_steps == 1 for each in late.values()):
+        message = "slow clients get the whole model: no layer can shrink. Use budgeted on them"
+        run.say("no-sub-models", message, once=True)
+    costs = costs_of(run)
+    work, sizes = costs.work / state["flops"], num_bytes * _sizes(costs)
+    planner = Planner(costs.shares, work, sizes, config.min_steps, config.min_keep)
+    widest = {client: _ratios(run, fitting(run, client)) for client in late}
+    state["deadline"], plans = planner.plans(late, widest, deadline, firm=bool(config.deadline))
+    _adopt(run, state, plans, devices)
 
-    def whole_time(speed: Speed) -> float:
-        return speed.seconds(work, _LINK_MARGIN * state["bytes"])
 
-    fleet = sorted(speeds.values(), key=whole_time)
-    unseen = fleet[int(_UNSEEN_QUANTILE * (len(fleet) - 1))]
-    cohort = {str(client): speeds.get(str(client), unseen) for client in run.cohort}
-    # Someone must train the whole model, or its last channels and its statistics go stale.
-    # A newcomer is a better bet for that than a client known to be slower than most.
-    usual, newcomers = fleet[len(fleet) // 2], sorted(cohort.keys() - speeds.keys())
-    if newcomers and min(map(whole_time, cohort.values())) > whole_time(usual):
-        cohort[newcomers[0]] = usual
-    quick = fleet[min(math.ceil(_WHOLE_QUANTILE * len(fleet)), len(fleet) // 4)]
-    deadline = run.config.deadline or max(whole_time(quick), min(map(whole_time, cohort.values())))
+def _adopt(run: Run, state: State, plans: dict[str, Plan], devices: dict[str, Device]) -> None:
+    groups, kept = run.channels.groups, run.kept
+    for client, plan in plans.items():
+        # Rounded, so that the last bits of a time cannot set two hosts apart.
+        if (share := float(f"{plan.steps:.2g}")) < 1:
+            state["steps"][client] = share
+        for (name, alive), ratio in zip(kept.items(), plan.ratios, strict=True):
+            if (width := max(math.ceil(ratio * len(alive)), groups[name].least)) < len(alive):
+                state["widths"].setdefault(client, {})[name] = width
+    shares = [state["steps"].get(client, 1.0) for client in devices]
+    state["common"] = steps.common_share(shares, [each.num_examples for each in devices.values()])
 
-    def is_late(client: str) -> bool:
-        """One slow reply after quick ones may be a pause, and does not count."""
-        earlier = histories.get(client, [])[:-1]
-        fits = [cohort[client], *([fit_speed(earlier, delay)] if earlier else [])]
-        return _worth(min(map(whole_time, fits)), deadline)
 
-    return deadline, {client: speed for client, speed in cohort.items() if is_late(client)}
+def _ratios(run: Run, kept: Kept) -> Floats:
+    return np.array([len(kept.get(name, alive)) / len(alive) for name, alive in run.kept.items()])
+
+
+def _sizes(costs: Costs) -> Floats:
+    """Each tensor's share of a message."""
+    sizes: Floats = costs.trained / (costs.trained.sum() or 1)
+    return sizes
 
 
 def _work(run: Run) -> float:
     weights = sum(slot.size for slot in run.layout.with_role("trained"))
-    return (run.flops.total or 0) + FLOPS_PER_WEIGHT * weights
-
-
-def _worth(before: float, after: float) -> bool:
-    return before - after > max(_WORTH_SHARE * before, _WORTH_SECONDS)
-
-
-def _costs(run: Run, state: State) -> _Costs:
-    costs = costs_of(run)
-    return _Costs(costs.shares, costs.work / state["flops"], costs.trained / costs.trained.sum())
-
-
-def _sub_model(run: Run, ratios: list[float] | None) -> Kept:
-    kept = {}
-    for (name, alive), ratio in zip(run.kept.items(), ratios, strict=True) if ratios else ():
-        share = max(round(ratio * _WIDTH_STEPS) / _WIDTH_STEPS, run.config.min_keep)
-        width = max(math.ceil(share * len(alive)), run.channels.groups[name].least)
-        if width < len(alive):
-            kept[name] = alive[:width]
-    return kept
+    return (run.flops.total or 0) + FLOPS_PER_WEIGHT * weights or 1

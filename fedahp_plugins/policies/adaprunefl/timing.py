@@ -9,7 +9,7 @@ import numpy as np
 
 #: Each older reply counts this much less, so that a device that changes is soon followed.
 _DECAY = 0.5
-#: Until a client has trained at two sizes, this part of its time is taken to be fixed.
+#: Until a client has trained at two sizes, this part of a step's time is taken to be fixed.
 _FIXED_SHARE, _PRIOR_WEIGHT = 0.15, 0.02
 MEMORY = 6
 
@@ -20,17 +20,21 @@ class Reply(NamedTuple):
     train_seconds: float
     other_seconds: float
     num_bytes: int
+    #: The share of its steps that the client took, and the least that it could take.
+    steps: float = 1.0
+    least_steps: float = 1.0
 
 
 class Speed(NamedTuple):
-    """A reply takes `fixed + compute * work + per_byte * bytes` seconds."""
+    """A reply takes `delay + steps * (fixed + compute * work) + per_byte * bytes` seconds."""
 
+    delay: float
     fixed: float
     compute: float
     per_byte: float
 
-    def seconds(self, work: float, num_bytes: float) -> float:
-        return self.fixed + self.compute * work + self.per_byte * num_bytes
+    def seconds(self, work: float, num_bytes: float, steps: float = 1.0) -> float:
+        return self.delay + steps * (self.fixed + self.compute * work) + self.per_byte * num_bytes
 
 
 def host_delay(histories: Iterable[Sequence[Reply]]) -> float:
@@ -52,9 +56,9 @@ def _intercept(replies: Sequence[Reply]) -> float:
 
 
 def fit_speed(replies: Sequence[Reply], delay: float) -> Speed:
-    work, examples, train, other, sizes = np.array(replies, dtype=float).T
+    work, examples, train, other, sizes, steps, _ = np.array(replies, dtype=float).T
     weights = _DECAY ** np.arange(len(replies))[::-1]
-    train = np.maximum(train, 1e-9) * examples[-1] / examples
+    train = np.maximum(train, 1e-9) / steps * examples[-1] / examples
     # The paper's k and b: the split of the time that explains the replies best, up to scale.
     shares = np.linspace(0, 1, 21)
     logs = np.log(train / (shares[:, None] + (1 - shares[:, None]) * np.maximum(work, 1e-6)))
@@ -63,4 +67,4 @@ def fit_speed(replies: Sequence[Reply], delay: float) -> Speed:
     best = np.argmin(misfit + _PRIOR_WEIGHT * np.square(shares - _FIXED_SHARE))
     whole, share = float(np.exp(scales[best])), float(shares[best])
     per_byte = float(np.maximum(other - delay, 0) @ weights / (sizes @ weights))
-    return Speed(min(delay, float(other.min())) + whole * share, whole * (1 - share), per_byte)
+    return Speed(min(delay, float(other.min())), whole * share, whole * (1 - share), per_byte)

@@ -27,4 +27,5 @@ def note_use(aggregation: Aggregation, state: State) -> None:
 def sums_alone(run: Run, state: State) -> bool:
     """Whether the model just follows the sum of whole updates, which a subspace needs."""
     plain = needs(run, state) == state.get("seen") == "nothing"
-    return plain and not (run.config.stragglers or run.config.rho_max)
+    narrowed = run.progress.limits or any(receipt.kept for receipt in run.receipts)
+    return plain and not (narrowed or run.config.rho_max)
