@@ -14,8 +14,6 @@ from fedahp_plugins.codec.lazy import Lazy, peek
 from fedahp_plugins.codec.tensors import MAX_VALUE, reach
 from fedahp_plugins.errors import MessageError
 
-_TRIMS_PER_PASS = 6
-
 
 def changes(
     layout: Layout, arrays: Arrays, received: Tensors, partial: bool
@@ -42,11 +40,8 @@ def changes(
         for slot in layout.with_role("trained", "frozen")
         if slot.role == "trained" or not torch.equal(trained(slot.name), start(slot.name))
     ]
-    trim_at = set(names[:: len(names) // _TRIMS_PER_PASS + 1])
 
     def delta(name: str) -> Tensor:
-        if name in trim_at:  # a pass that keeps a little of each delta leaves gaps
-            heap.trim(layout)
         return (as_type(trained(name), layout[name].sum_dtype) - start(name)).contiguous()
 
     # A large model's are made again at each read, which trades time for memory.

@@ -23,7 +23,7 @@ from fedahp_plugins.codec.numbers import (
 
 __all__ = ["Reader", "Sparse", "Writer", "damaged", "inflate", "read_varint", "varint"]
 
-_DENSE_FROM_SIZE, _DENSE_FROM_SHARE = 1 << 15, 0.5
+_DENSE_FROM_SIZE = 1 << 15
 #: This many gaps repay zstd's tables. Each is then a byte, after any that stand for `_SKIP` zeros.
 _BULK_FROM, _SKIP = 1 << 13, 255
 #: Gaps this short have too little entropy for a Huffman code each, and go as a bit for each place.
@@ -88,10 +88,10 @@ class Writer(BitWriter):
         else:
             self.bits(negative)
 
-    def integers(self, array: Ints, base: Ints | None = None) -> None:
+    def integers(self, array: Ints, base: Ints | None = None, dense_from: float = 0.5) -> None:
         """An array of any density, whose values fit in 32 bits."""
         if array.size >= _DENSE_FROM_SIZE:
-            if np.count_nonzero(array) > _DENSE_FROM_SHARE * array.size:
+            if np.count_nonzero(array) > dense_from * array.size:
                 reach = max(int(array.max()), -int(array.min()))
                 width = 1 if reach < 1 << 7 else 2 if reach < 1 << 15 else 4
                 self.choice(width.bit_length(), 4)
@@ -155,9 +155,14 @@ class Reader(BitReader):
         return Sparse(size, positions, values)
 
     def integers(self, size: int, base: Ints | None = None) -> Ints:
+        array = self.as_written(size, base)
+        return array.dense() if isinstance(array, Sparse) else array
+
+    def as_written(self, size: int, base: Ints | None = None) -> Ints | Sparse:
+        """As `integers`, for a caller that can use the non-zeros alone."""
         if size >= _DENSE_FROM_SIZE and (mode := self.choice(4)):
             return self.raw(size, np.dtype(f"<i{1 << mode - 1}"))
-        return self.sparse(size, base).dense()
+        return self.sparse(size, base)
 
     def positions(self, size: int) -> tuple[Ints, bool]:
         count = self.number()

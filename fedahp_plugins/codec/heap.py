@@ -9,16 +9,28 @@ from __future__ import annotations
 import ctypes
 import gc
 import sys
+from collections.abc import Collection, Iterator
+from typing import TypeVar
 
 from fedahp_plugins.codec.layout import Layout
 
 #: For a smaller model the gaps do not matter, and reusing them is faster.
 _LARGE_MODEL = 1 << 24
+_TRIMS_PER_PASS = 8
+_T = TypeVar("_T")
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def is_large(layout: Layout) -> bool:
     return layout.size > _LARGE_MODEL
+
+
+def trimming(items: Collection[_T], layout: Layout) -> Iterator[_T]:
+    """For a pass over the tensors that keeps a little of each, and so leaves gaps."""
+    for index, item in enumerate(items, 1):
+        yield item
+        if index % (len(items) // _TRIMS_PER_PASS + 1) == 0:
+            trim(layout)
 
 
 def trim(layout: Layout, cycles: bool = False) -> None:

@@ -34,6 +34,8 @@ _MAX_BLOCK, _MIN_BLOCK = 256, 8
 #: An entry this many times the typical size is cheaper to send alone than to spread over a block.
 _OUTLIER = 24
 _OCTAVES = 40
+#: From these shares of non-zeros on, zstd is as short as our codes, and a product is faster.
+_DENSE_FROM_SHARE, _PRODUCT_FROM_SHARE = 0.62, 0.3
 _LEVELS_PER_OCTAVE = (2, 32)
 _FINE_LEVELS_BELOW_NOISE = 0.3
 
@@ -172,7 +174,7 @@ def write_vector(writer: Writer, vector: Tensor, noise: float, rotations: Rotati
     writer.choice(fine, 2)
     levels[1:] -= levels[:-1]
     writer.integers(levels.astype(np.int32))
-    writer.sparse(Sparse.of(integers))
+    writer.integers(integers, dense_from=_DENSE_FROM_SHARE)
 
 
 def _outliers(vector: Tensor, unit: float) -> Ints:
@@ -194,21 +196,28 @@ def read_vector(reader: Reader, length: int, rotations: Rotations) -> Tensor:
     levels = reader.integers(-(-length // block)).cumsum(dtype=np.int64)
     if levels.min() < 0:
         raise damaged("a block's scale is out of range")
-    integers = reader.sparse(len(levels) * block)
-    starts = integers.positions.searchsorted(np.arange(0, integers.size, block))
-    # Rotating back is a weighted sum of a few rows for each block: far less work than a product.
-    blocks = embedding_bag(
-        torch.from_numpy(integers.positions & block - 1),
-        rotation,
-        torch.from_numpy(starts),
-        mode="sum",
-        per_sample_weights=torch.from_numpy(integers.values.astype(np.float32)),
-    )
+    blocks = _rotated_back(reader.as_written(len(levels) * block), rotation)
     scales = torch.from_numpy((gain * _scales(levels, fine)).astype(np.float32))
     vector = blocks.mul_(scales[:, None]).view(-1)[:length]
     if outliers is not None:
         vector[torch.from_numpy(places)] = outliers.float()
     return vector
+
+
+def _rotated_back(integers: Ints | Sparse, rotation: Tensor) -> Tensor:
+    block = len(rotation)
+    if isinstance(integers, Sparse) and len(integers.values) > _PRODUCT_FROM_SHARE * integers.size:
+        integers = integers.dense()
+    if not isinstance(integers, Sparse):
+        return torch.from_numpy(integers).view(-1, block).float() @ rotation
+    # A weighted sum of a few rows for each block is then far less work.
+    return embedding_bag(
+        torch.from_numpy(integers.positions & block - 1),
+        rotation,
+        torch.from_numpy(integers.positions.searchsorted(np.arange(0, integers.size, block))),
+        mode="sum",
+        per_sample_weights=torch.from_numpy(integers.values.astype(np.float32)),
+    )
 
 
 def _scales(levels: NDArray[Any], fine: bool) -> NDArray[np.float64]:

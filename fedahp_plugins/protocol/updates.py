@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.batches import read_quantised, read_values, write_quantised, write_values
 from fedahp_plugins.codec.entropy import Reader, Writer
 from fedahp_plugins.codec.layout import Layout, Role, Slot, Tensors, as_type, real
@@ -148,7 +149,7 @@ def _write_deltas(
         if whole and size <= SMALL and can_pool(tensor := values(name)):
             pool[name] = tensor
     write_pool(writer, [*pool.values()], [noise[n] for n in writer.among(names, pool)], rotations)
-    for name in (name for name in names if name not in pool):
+    for name in heap.trimming([name for name in names if name not in pool], layout):
         mask = masks.get(name)
         if name in subspaces:
             write_rotated(writer, values(name)[None], None, noise[name], rotations)

@@ -77,7 +77,7 @@ class Version:
         parts = dict(old.base), old.grid | publication.grid, dict(old.walk), dict(old.recipes)
         new = QuantisedModel(layout, *parts)
         changed = publication.grid.keys() | publication.moves.keys()
-        for name, slot in layout.items():
+        for name, slot in heap.trimming(layout.items(), layout):
             if name in publication.moves:
                 new.walk[name] = advance(
                     old.walk.get(name), [(slot, publication.moves[name])], slot

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fedahp_plugins import Aggregation, Broadcast, Publication, Run, Update, hookimpl
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import is_positive
 from fedahp_plugins.codec.layout import Layout, Slot, Tensors, real
 from fedahp_plugins.codec.lazy import peek
@@ -83,7 +84,7 @@ class Precision:
         bits = on_grid.bits(borne if run.round > 1 else 1)
         may_enter = borne < _FINE_GRID or run.round <= _EARLY
         grid, moves = {}, {}
-        for change in found:
+        for change in heap.trimming(found, run.layout):
             name = change.slot.name
             own = tensors.setdefault(name, {})
             # For a given total of repairs, bits are fewest if a faint tensor bears more noise.
