@@ -149,7 +149,8 @@ def test_on_the_users_word_a_subclass_that_only_logs_costs_less():
 
     app, word = MessageApp(), {"fedahp-aggregation": "mean"}
     each, mean = (app.run(app.grid(), o, 4, Logging).train_metrics[4] for o in ({}, word))
-    assert mean["fedahp-saving"] > 1.3 * each["fedahp-saving"]
+    assert each["fedahp-bytes-up"] > 1.7 * mean["fedahp-bytes-up"]
+    assert mean["fedahp-saving"] > each["fedahp-saving"]
     (stock, _), (ours, _) = off_and_on(app, Reweighting, EXACT | word, 3)
     assert_same_run(ours, stock)
 
