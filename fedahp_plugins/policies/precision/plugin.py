@@ -79,7 +79,8 @@ class Precision:
         borne = tolerance.tolerance(state, found, len(receipts))
         if (needs := rules.needs(run, state)) != "nothing":
             borne = min(borne, _TOLERANCE_UNDER_A_RULE)
-        coarseness = borne * tolerance.compression(run)
+        state["compression"] = tolerance.compression(run)
+        coarseness = borne * state["compression"]
         # The first round says nothing of who comes back, so a subspace must pay even if few do.
         bits = on_grid.bits(borne if run.round > 1 else 1)
         may_enter = borne < _FINE_GRID or run.round <= _EARLY
@@ -127,9 +128,12 @@ def _settings(run: Run, state: State) -> list[Any]:
     in_mean = _FIRST_NOISE if needs == "nothing" else _NOISE_UNDER_A_RULE
     first = in_mean * coarseness * math.sqrt(len(run.cohort))
 
+    # The guard sees a collapse only after the levels have been chosen.
+    finer = as_level(1) - as_level(min(coarseness / state.get("compression", coarseness), 1))
+
     def level(slot: Slot) -> int:
         unmeasured = as_level(first * on_grid.smallness(slot.size) ** 2)
-        return int(tensors.get(slot.name, {}).get("level", unmeasured))
+        return max(int(tensors.get(slot.name, {}).get("level", unmeasured)) - finer, 0)
 
     thawed = min(map(level, run.layout.with_role("frozen")), default=0)
     levels = [*map(level, run.layout.with_role("trained")), thawed]
