@@ -12,6 +12,8 @@ from torch import nn
 import fedahp_plugins as ahp
 from fedahp_fedml.inputs import example_inputs
 from fedahp_fedml.job import Job
+from fedahp_fedml.privacy import CentralServer, with_privacy
+from fedahp_fedml.switches import solution_of
 from fedahp_fedml.weights import Weights
 from fedahp_plugins.server.checkpoint import Attachment
 from fedahp_plugins.structure.export import export_or_warn
@@ -35,11 +37,12 @@ class Coordinator:
         attachment: Attachment | None = None,
     ) -> None:
         self._args, self._users, self._test = job.args, users, test
-        first, config = users[0], job.config
+        first, config = users[0], with_privacy(job.config, job.args)
         if withheld := [pattern for user in users for pattern in user.withheld]:
             config = config.replace(local_keys=(*config.local_keys, *dict.fromkeys(withheld)))
         self.inputs = example_inputs(job, first.model)
-        self.server = ahp.Server(
+        kind = CentralServer if config.privacy == "central" else ahp.Server
+        self.server: ahp.Server = kind(
             first.model if first.of_model else first.state(),
             self.inputs if first.of_model else None,
             config,
@@ -89,7 +92,9 @@ class Coordinator:
         index, args = self._args.round_idx, self._args
         is_due = not index % args.frequency_of_the_test or index == args.comm_round - 1
         self._tested, self._is_result = is_due and self._is_result, False
-        return self._test(self._tested) if is_due else None
+        score = self._test(self._tested) if is_due else None
+        # A simulator tests on clients' data, and local privacy puts no noise on a score.
+        return None if solution_of(args) == "ldp" and args.training_type == "simulation" else score
 
     def _shared(self, model: Any) -> Received:
         state = model.state_dict() if isinstance(model, nn.Module) else model

@@ -10,6 +10,8 @@ from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.job import Job
+from fedahp_fedml.switches import solution_of
+from fedahp_plugins.structure.inputs import blank
 from fedahp_plugins.structure.late import settled
 
 logger = logging.getLogger("fedahp")
@@ -28,6 +30,7 @@ def example_inputs(job: Job, model: nn.Module) -> Any:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             *features, _ = next(batch for s in sources if s is not None for batch in s)
             inputs = tuple(feature[:1].to(device) for feature in features)
+            inputs = blank(inputs) if solution_of(job.args) else inputs
             ahp.copy_model(model).eval()(*inputs)
     except Exception as error:  # the user's loader and forward can raise anything
         logger.warning(

@@ -10,14 +10,13 @@ from torch import nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.job import Dataset, Job
+from fedahp_fedml.switches import solution_of
 
 _BACKENDS = {"simulation": ["sp"], "cross_silo": ["GRPC", "MQTT_S3"]}
 _SWITCHES = {
-    "enable_dp": (
-        "its guarantee covers only what FedML adds noise to, and our precision, prunes and reports "
-        "also depend on the clients' data"
+    "enable_fhe": (
+        "FedML's server then never sees the mean, and ours needs it to make the downloads"
     ),
-    "enable_fhe": "encrypted weights can be neither compressed nor pruned",
     "enable_contribution": "it would value clients by updates that we have rounded",
     "use_customized_hierarchical": "a silo's other processes would not follow a prune",
     "using_mlops": "our rounds do not report to FedML's cloud platform",
@@ -91,6 +90,11 @@ def _of_options(args: Any, config: ahp.Config) -> Iterator[str]:
     for name, reason in _SWITCHES.items():
         if getattr(args, name, False):
             yield f"{name} is on, but {reason}. Turn it off."
+    if solution_of(args) not in (None, "ldp", "cdp"):
+        yield (
+            f"enable_dp is on, but for dp_solution_type '{solution_of(args)}' FedML's rounds add "
+            "no noise. Use ldp or cdp."
+        )
     if config.num_rounds != args.comm_round:
         yield (
             f"num_rounds is {config.num_rounds}, but comm_round ({args.comm_round}) decides when "

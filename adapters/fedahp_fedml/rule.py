@@ -13,13 +13,18 @@ from torch import Tensor, nn
 
 import fedahp_plugins as ahp
 from fedahp_fedml.job import Job
+from fedahp_fedml.switches import solution_of
 from fedahp_fedml.weights import Weights
 from fedahp_plugins.codec.layout import Tensors, is_dense
 from fedahp_plugins.structure.local import Received
 
+#: Each with its number of examples.
+Models = list[tuple[float, Tensors]]
+
 
 def switches_on_a_rule(args: Any) -> bool:
-    return any(getattr(args, name, False) for name in ("enable_defense", "enable_attack"))
+    switches = "enable_defense", "enable_attack"
+    return solution_of(args) == "cdp" or any(getattr(args, name, False) for name in switches)
 
 
 def rules_of(job: Job, aggregator: Any) -> list[Rule]:
@@ -50,33 +55,38 @@ class Rule:
 
     @ahp.hookimpl(trylast=True)
     def on_aggregate(self, run: ahp.Run, aggregation: ahp.Aggregation) -> None:
-        layout = run.layout
-        with self._on_unpruned_model(layout):
-            previous = self._shown(layout, aggregation.previous)
-            self._update_copies(previous)
-            self._weights.load(Received(previous, {}))  # local layers become whole too
-            self._weights.renew_optimizers()
-            if self.needs == "mean":
-                result = self._shown(layout, aggregation.weights)
-            else:
-                result = self._aggregate(run, aggregation)
-            self._weights.load(self._aggregator.on_after_aggregation(result))
-            self._result = self._weights.snapshot()
-        weights = layout.gather(layout.crop(self._result))
-        for name, slot in layout.items():
+        given: Models | Tensors = aggregation.weights
+        if self.needs != "mean":  # in FedML's order
+            arrived = {str(r.client_id): (r.num_examples, s) for r, s in aggregation.models()}
+            given = [arrived.pop(key) for key in map(str, run.cohort) if key in arrived]
+        weights = self.apply(run.layout, aggregation.previous, given)
+        for name, slot in run.layout.items():
             # A mean of equal numbers can differ from them in the last digit, which is no training.
             if slot.role != "frozen" or not _equal(
                 aggregation.mean[name], aggregation.previous[name]
             ):
                 aggregation.weights[name] = weights[name]
 
-    def _aggregate(self, run: ahp.Run, aggregation: ahp.Aggregation) -> Any:
-        """FedML's steps, with the clients in FedML's order."""
-        arrived = {
-            str(receipt.client_id): (receipt.num_examples, self._shown(run.layout, state))
-            for receipt, state in aggregation.models()
-        }
-        models = [arrived[key] for key in map(str, run.cohort) if key in arrived]
+    def apply(self, layout: ahp.Layout, before: Tensors, given: Models | Tensors) -> Tensors:
+        """FedML's steps on the clients' models, which leave the list; or the last on the mean."""
+        with self._on_unpruned_model(layout):
+            previous = self._shown(layout, before)
+            self._update_copies(previous)
+            self._weights.load(Received(previous, {}))  # local layers become whole too
+            self._weights.renew_optimizers()
+            if isinstance(given, list):
+                result = self._aggregate(layout, given)
+            else:
+                result = self._shown(layout, given)
+            self._weights.load(self._aggregator.on_after_aggregation(result))
+            self._result = self._weights.snapshot()
+        return layout.gather(layout.crop(self._result))
+
+    def _aggregate(self, layout: ahp.Layout, given: Models) -> Any:
+        models = []
+        while given:  # so that the cohort is not in memory twice
+            size, state = given.pop(0)
+            models.append((size, self._shown(layout, state)))
         models, _ = self._aggregator.on_before_aggregation(models)
         Context().add(Context.KEY_CLIENT_MODEL_LIST, models)
         result = self._aggregator.aggregate(models)

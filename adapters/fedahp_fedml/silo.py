@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedahp_fedml.job import Job
+from fedahp_fedml.privacy import upload_of
+from fedahp_fedml.switches import solution_of
 from fedahp_fedml.weights import Weights
 from fedahp_plugins.hosting.turn import Reply, Turn
 from fedahp_plugins.structure.export import export_or_warn
@@ -21,6 +23,10 @@ def train(job: Job, weights: Weights, turn: Turn, data: Any, size: int, tell_los
         trainer.on_before_local_training(data, job.device, job.args)
         result = trainer.train(data, job.device, job.args)
         trainer.on_after_local_training(data, job.device, job.args)
+    if turn.client.wants_vector:
+        return upload_of(turn.client, trainer.get_model_params(), size)
+    if solution_of(job.args) == "ldp":  # these would go around its noise
+        turn.grad_norm = result = None
     # FedML asks `train` for no loss, but some methods can use one that it returns.
     is_loss = isinstance(result, float) or (isinstance(result, Tensor) and result.dim() == 0)
     loss = result if is_loss and tell_loss else None

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from flwr.app import ArrayRecord, Message
 
 import fedahp_plugins as ahp
@@ -19,6 +18,7 @@ from fedahp_flower.exchange import as_error, node_of, upload_of, with_arrays
 from fedahp_flower.rule import shadowed
 from fedahp_flower.session import Aggregate, Outcome, Session
 from fedahp_plugins.codec.vector import Vector, clipped, read_vector
+from fedahp_plugins.hosting.vectors import model_after, vector_to
 
 #: SecAgg+ sends each entry as a 64-bit integer.
 _MASKED_BYTES = 8
@@ -114,10 +114,7 @@ class SummedSession(Session):
         return None if result is None else result.to_numpy_ndarrays()[0], metrics
 
     def _as_model(self, vector: Vector) -> ArrayRecord:
-        model = dict(self._run.weights)
-        for part, values in self.server.vector_layout.split(vector):
-            model[part.slot.name] = model[part.slot.name] + part.change(values)
-        return self._padded(model)
+        return self._padded(model_after(self.server, vector))
 
     def _from_model(self, result: ArrayRecord) -> Vector:
         state, parts = fitted(result, self._naming, self._run.layout), self.server.vector_layout
@@ -126,13 +123,7 @@ class SummedSession(Session):
                 "The strategy's aggregate has other keys or shapes than the model, so we cannot "
                 'publish it. Return the model, or set fedahp-method = "off".'
             )
-        old = self._run.weights
-        return parts.pack(
-            {
-                name: torch.where(state[name] == old[name], 0, state[name] - old[name])
-                for name in (part.slot.name for part in parts.parts)
-            }
-        )
+        return vector_to(self.server, state)
 
 
 def _as_record(vector: Vector) -> ArrayRecord:

@@ -13,6 +13,7 @@ import fedahp_plugins as ahp
 from fedahp_loop.sites import ArraySites, ModuleSites, Train, Trained
 from fedahp_plugins import ClientId
 from fedahp_plugins.hosting.clients import Clients
+from fedahp_plugins.hosting.settings import require_no_privacy
 from fedahp_plugins.hosting.turn import Turn
 from fedahp_plugins.structure.late import settled
 
@@ -43,6 +44,7 @@ class Federation:
     ) -> None:
         plugins = list(plugins)
         options = config if isinstance(config, ahp.Config) else ahp.Config()  # the server checks it
+        require_no_privacy(options, "Federation")
         self._sites = (
             ModuleSites(settled(ahp.copy_model(model), example_inputs, options.seed))
             if isinstance(model, nn.Module)

@@ -52,3 +52,11 @@ def require_one_exchange(config: Config) -> None:
             "bounds is 'current', which needs a second exchange in each round, and only "
             "fedahp_loop.Federation makes one. Leave it at 'previous'."
         )
+
+
+def require_no_privacy(config: Config, host: str) -> None:
+    if config.privacy != "none":
+        raise ConfigError(
+            f"privacy is '{config.privacy}', but {host} has no masks and no noise, so nothing "
+            "would be private. Use Flower, or Server and Client with a secure sum of your own."
+        )

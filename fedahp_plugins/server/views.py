@@ -14,7 +14,7 @@ from fedahp_plugins.codec.layout import Layout, Tensors, real
 from fedahp_plugins.structure.channels import Channels, Kept
 from fedahp_plugins.structure.copies import copy_model
 from fedahp_plugins.structure.flops import FlopCount, count_flops
-from fedahp_plugins.structure.inputs import run
+from fedahp_plugins.structure.inputs import blank, run
 from fedahp_plugins.structure.late import settled
 from fedahp_plugins.structure.local import follow_prune
 from fedahp_plugins.structure.modules import layout_of
@@ -150,5 +150,7 @@ View = ModuleView | ArraysView
 
 def view_of(model: nn.Module | Arrays, inputs: Any, config: Config, paddable: bool) -> View:
     if isinstance(model, nn.Module):
+        # They may be a client's, and they steer the start's rounding and the prunes.
+        inputs = blank(inputs) if config.privacy == "central" else inputs
         return ModuleView(model, inputs, config, paddable)
     return ArraysView(model, config)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -19,6 +20,19 @@ def run(model: nn.Module, inputs: Any) -> list[Tensor]:
     """Every tensor in the output."""
     arguments, keywords = as_call(inputs)
     return tensors_in(model(*arguments, **keywords))
+
+
+def blank(inputs: Any) -> Any:
+    """Inputs of the same form, with nothing of anyone's data in them."""
+    if isinstance(inputs, Tensor):
+        if not (inputs.is_floating_point() or inputs.is_complex()):
+            return torch.ones_like(inputs)  # a token, or a mask that hides nothing
+        return torch.rand(inputs.shape, generator=torch.Generator().manual_seed(0)).to(inputs)
+    if isinstance(inputs, Mapping):
+        return {key: blank(item) for key, item in inputs.items()}
+    if isinstance(inputs, tuple | list):
+        return getattr(inputs, "_make", type(inputs))(map(blank, inputs))
+    return inputs
 
 
 def tensors_in(value: Any) -> list[Tensor]:

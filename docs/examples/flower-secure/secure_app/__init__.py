@@ -1,0 +1,1 @@
+"""A workload of the `fedahp` command, under secure aggregation."""
