@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedahp_plugins import Aggregation, Run, Update, hookimpl
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.layout import Slot
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.subspace import Subspace
@@ -135,7 +136,7 @@ class CounterAggregation:
         buffers = _Buffers(aggregation)
         for index, update in enumerate(aggregation.updates()):
             share = update.num_examples / total
-            for name in update.deltas:
+            for name in update.deltas if index else heap.trimming(update.deltas, layout):
                 energy = deltas.setdefault(name, _Deltas(layout[name])).add(update, share)
                 aggregation.energies.setdefault(name, {})[index] = energy
             buffers.add(update, share)
@@ -146,7 +147,7 @@ class CounterAggregation:
                     extras[group, name].add(update.layout[name], tensor, None, share)
 
         min_share = _MIN_SHARE_WITH_CODEC if run.config.codec else 0.0
-        for name in list(deltas):
+        for name in heap.trimming(list(deltas), layout):
             mean = deltas.pop(name)
             if projection := mean.projection:
                 aggregation.projections[name] = projection[0], projection[1] * run.config.eta

@@ -20,6 +20,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=240)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--module", action="store_true", help="the server then keeps a copy")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -33,7 +34,7 @@ def main():
 
     model, client = nn.Sequential(*layers), ahp.Client(0)
     start = time.process_time()
-    server = ahp.Server(model)
+    server = ahp.Server(model if arguments.module else model.state_dict())
     del model
     show(f"Server() with {size:,} parameters", start)
     for number in range(arguments.rounds):
