@@ -21,8 +21,6 @@ from fedahp_plugins.structure.channels import Kept
 from fedahp_plugins.values import State
 
 logger = logging.getLogger("fedahp")
-#: Links vary, and the round waits for the unluckiest: all times allow for one this much slower.
-_LINK_MARGIN = 1.5
 
 
 class Stragglers:
@@ -117,7 +115,7 @@ def _check_count(run: Run, before: Reply, now: Reply) -> None:
 
 
 def _plan(run: Run, state: State) -> None:
-    config, num_bytes = run.config, _LINK_MARGIN * state["bytes"]
+    config, num_bytes = run.config, state["bytes"]
     histories = {c: [Reply(*reply) for reply in replies] for c, replies in state["replies"].items()}
     cohort = [str(client) for client in run.cohort]
     deadline, devices = survey(histories, cohort, _work(run) / state["flops"], num_bytes)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: Each older reply counts this much less, so that a device that changes is soon followed.
-_DECAY = 0.5
 #: Until a client has trained at two sizes, this part of a step's time is taken to be fixed.
 _FIXED_SHARE, _PRIOR_WEIGHT = 0.15, 0.02
-MEMORY = 6
+#: So many replies count, so that a device that changes is soon followed.
+MEMORY = 3
 
 
 class Reply(NamedTuple):
@@ -57,14 +56,12 @@ def _intercept(replies: Sequence[Reply]) -> float:
 
 def fit_speed(replies: Sequence[Reply], delay: float) -> Speed:
     work, examples, train, other, sizes, steps, _ = np.array(replies, dtype=float).T
-    weights = _DECAY ** np.arange(len(replies))[::-1]
     train = np.maximum(train, 1e-9) / steps * examples[-1] / examples
     # The paper's k and b: the split of the time that explains the replies best, up to scale.
     shares = np.linspace(0, 1, 21)
     logs = np.log(train / (shares[:, None] + (1 - shares[:, None]) * np.maximum(work, 1e-6)))
-    scales = logs @ weights / weights.sum()
-    misfit = np.square(logs - scales[:, None]) @ weights
+    scales, misfit = logs.mean(1), logs.var(1) * len(replies)
     best = np.argmin(misfit + _PRIOR_WEIGHT * np.square(shares - _FIXED_SHARE))
     whole, share = float(np.exp(scales[best])), float(shares[best])
-    per_byte = float(np.maximum(other - delay, 0) @ weights / (sizes @ weights))
+    per_byte = float(np.maximum(other - delay, 0).sum() / sizes.sum())
     return Speed(min(delay, float(other.min())), whole * share, whole * (1 - share), per_byte)
