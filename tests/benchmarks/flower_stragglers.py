@@ -1,8 +1,8 @@
-"""The wall-clock time of rounds on a SuperLink and two SuperNodes, one of them slow.
+"""The wall-clock time to an accuracy on a SuperLink and two SuperNodes, one of them slow.
 
     python -m tests.benchmarks.flower_stragglers
 
-A slow processor adds a wait in proportion to the size of the model that the node really trains.
+A slow processor adds a wait in proportion to the steps and the size that the node really trains.
 A thin link is a relay that limits the node's sockets. This file is also the Flower app.
 """
 
@@ -11,7 +11,6 @@ import json
 import shutil
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -26,11 +25,11 @@ import fedahp_plugins as ahp
 
 NODES, SLOW_NODE, HELD_OUT = 2, 1, 300
 #: The method, the slow node's extra seconds for the whole model, and its Mbit/s.
-FLEETS = {"processor": ("fedahp", 30, 0), "link": ("fedavg", 0, 0.5), "even": ("fedahp", 0, 0)}
-#: With sub-models ruled out, "polling" shows what is due to our asking for replies more often.
+FLEETS = {"processor": ("fedahp", 40, 0), "link": ("fedavg", 0, 0.5), "even": ("fedahp", 0, 0)}
+#: With cuts ruled out, "polling" shows what is due to our asking for replies more often.
 SETTINGS = {
     "off": {"fedahp-stragglers": False},
-    "polling": {"fedahp-stragglers": True, "fedahp-min-keep": 1.0},
+    "polling": {"fedahp-stragglers": True, "fedahp-min-keep": 1.0, "fedahp-min-steps": 1.0},
     "on": {"fedahp-stragglers": True},
 }
 PROJECT = """
@@ -66,13 +65,14 @@ def train(message, context):
     whole = size(model)
     ahp.load_state_dict(model, message.content["arrays"].to_torch_state_dict())
     pixels, labels = (t[HELD_OUT + node :: NODES] for t in torch.load(context.run_config["data"]))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    for batch in torch.randperm(len(labels)).split(16):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    batches = torch.randperm(len(labels)).split(16)
+    for batch in ahp.budgeted(batches):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(pixels[batch]), labels[batch])
         loss.backward()
         optimizer.step()
-    share = size(model) / whole
+    share = size(model) / whole * len(ahp.budgeted(batches)) / len(batches)
     if node == SLOW_NODE:
         time.sleep(context.run_config["slowness"] * share)
     metrics = {"num-examples": len(labels), "loss": loss.item(), "node": node, "share": share}
@@ -100,7 +100,7 @@ def serve(grid, context):
     strategy = fedahp_flower.FedAHPStrategy(strategy, make_model(), (pixels[:1],), config)
     initial = ArrayRecord(make_model().state_dict())
     strategy.start(grid, initial, config["rounds"], evaluate_fn=evaluate)
-    Path(config["result"]).write_text(json.dumps([clock, accuracies[-1], shares]))
+    Path(config["result"]).write_text(json.dumps([clock, accuracies, shares]))
 
 
 def measure(directory, fleet, setting, rounds):
@@ -128,19 +128,20 @@ def measure(directory, fleet, setting, rounds):
         output = link.start_run(app, config).wait(3600)
     if output.count(f"Received {NODES} results and 0 failures") != rounds or not result.exists():
         raise RuntimeError(f"A node missed a round:\n{output}")
-    clock, accuracy, shares = json.loads(result.read_text())
-    cells = [fleet, setting, ", ".join(f"{end - start:.0f}" for start, end in pairwise(clock))]
+    clock, accuracies, shares = json.loads(result.read_text())
+    cells = [fleet, setting, ", ".join(f"{end - clock[0]:.0f}" for end in clock[1:])]
+    cells += [", ".join(f"{100 * accuracy:.1f}" for accuracy in accuracies[1:])]
     cells += [", ".join(f"{each[node][1]:.0%}" for each in shares) for node in range(NODES)]
-    print("|", " | ".join([*cells, f"{accuracy:.1%}"]), "|", flush=True)
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--fleets", nargs="+", choices=FLEETS, default=["processor", "link"])
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=["off", "on"])
     arguments = parser.parse_args()
-    print("| slow | stragglers | seconds | quick node's model | slow node's model | accuracy |")
+    print("| slow | stragglers | seconds so far | accuracy | quick node's work | slow node's |")
     for fleet in arguments.fleets:
         for setting in arguments.settings:
             with tempfile.TemporaryDirectory() as scratch:

@@ -85,3 +85,7 @@ def test_every_field_that_a_plugin_sees_is_listed(kind):
 def test_nothing_is_left_out(page, names):
     text = (DOCS / page).read_text()
     assert [name for name in names if not re.search(f"`{name}[`(]", text)] == []
+
+
+def test_the_slow_devices_page():
+    assert run_examples(DOCS / "slow-devices.md")["report"].uploads == 3
