@@ -1,10 +1,10 @@
 PYTHON ?= python3
 DATA ?= data
 BIN := .venv/bin
-# What also runs beside FedML, on numpy 1.26. The model zoo needs libraries that FedML does not.
-CORE_TESTS := tests/core tests/policies tests/codec tests/structure \
-	--ignore=tests/structure/test_pretrained.py \
-	--deselect tests/structure/test_models.py::test_the_models_that_users_bring
+# What also runs beside FedML, since it leans on numpy, which is 1.26 there.
+CORE_TESTS := tests/codec tests/core/test_arrays.py tests/core/test_start.py \
+	tests/core/test_stored_formats.py tests/policies/test_precision.py \
+	tests/policies/test_equations.py tests/structure/test_local.py
 
 .PHONY: demo test test-main lint figures reference
 
@@ -16,7 +16,7 @@ test:
 	$(MAKE) --jobs=2 --output-sync test-main test-fedml
 
 test-main: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/fedml
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/fedml --numprocesses=2 --dist=loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

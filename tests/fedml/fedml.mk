@@ -1,5 +1,5 @@
 # FedML pins numpy 1 and protobuf 3, so it cannot share an environment with Flower.
-# This second one holds the fedml extra and the test tools, and runs the core's tests too.
+# This second one holds the fedml extra and the test tools, and runs some of the core's tests too.
 # moto is the S3 server of the MQTT_S3 tests, which start it and mosquitto on loopback.
 PYTHON ?= python3
 
