@@ -61,7 +61,7 @@ def run(task, mechanism, noise, options):
             return [(proxies[n], FitIns(parameters, {"round": server_round})) for n in nodes]
 
     def evaluate(number, arrays, _):
-        if number in task.last_tenth:
+        if number > 0.9 * experiment.rounds:
             scores.append(100 * task.trainer.evaluate(load(arrays), task.test)["accuracy"])
 
     initial = ndarrays_to_parameters(as_list(model.state_dict()))

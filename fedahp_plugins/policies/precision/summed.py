@@ -17,15 +17,14 @@ from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.subspace import Move, Subspace, fits
 from fedahp_plugins.codec.tensors import Quantised, typical_size
 from fedahp_plugins.codec.vector import SUMMED
-from fedahp_plugins.policies.precision import pile, probe, rules, sparse
+from fedahp_plugins.policies.precision import agreement, pile, probe, rules, sparse
 from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.policies.precision.uploads import Cohort
 from fedahp_plugins.values import State
 
-#: Repairs may take one mean update in a cohort of this size. A mean does not show how large one
-#: client's update is, so we take it to grow with the cohort, as it does where clients differ.
-_FULL_COHORT = 30
+#: Repairs may take this share of a client's update, and at most one whole mean update.
+_OF_A_CLIENT = 0.065
 #: Our noise may also be this share of the privacy noise, which hides it.
 _UNDER_PRIVACY_NOISE = 0.1
 _MIN_SIZE, _MIN_WIDTH, _MIN_RATIO = 256, 64, 1.5
@@ -68,7 +67,7 @@ class Summed:
     @hookimpl
     def on_publish(self, run: Run, aggregation: Aggregation, state: State) -> Publication:
         rules.note_use(aggregation, state)
-        grid, moves = {}, {}
+        grid, moves, small = {}, {}, {}
         for slot in run.layout.with_role("trained") if run.config.codec else ():
             name, tensor = slot.name, _Tensor(run, slot, state)
             old, new = peek(aggregation.previous, name), aggregation.weights[name]
@@ -80,8 +79,11 @@ class Summed:
                 move := tensor.move(*aggregation.projections[name])
             ):
                 moves[name] = move
-                continue
-            grid[name] = _on_grid(run, name, old, new)
+            if name not in moves:
+                grid[name] = _on_grid(run, name, old, new)
+            if slot.size <= agreement.SMALL_TENSOR and tensor.signal:
+                small[name] = real(new - old), tensor.signal
+        agreement.note(state, small)
         return Publication(grid, moves)
 
 
@@ -100,7 +102,11 @@ def _widths(run: Run, state: State) -> dict[int, int]:
 class _Tensor:
     def __init__(self, run: Run, slot: Slot, state: State) -> None:
         self._run, self._slot, self._size = run, slot, math.prod(slot.real_shape)
+        self._spread = agreement.spread(state, len(run.cohort))
         self._state: State = state.setdefault("tensors", {}).setdefault(slot.name, {})
+
+        #: The energy of this round's mean update, once it is measured.
+        self.signal = 0.0
 
     def width(self) -> int | None:
         """The dimension of the next subspace, or None for all entries."""
@@ -144,7 +150,7 @@ class _Tensor:
         state, run = self._state, self._run
         variance: float = (run.receipts[0].notes[SUMMED] * run.config.eta) ** 2
         seen = max(energy(values) - variance * values.numel(), _TINY)
-        signal = seen + variance * math.sqrt(2 * values.numel())
+        self.signal = signal = seen + variance * math.sqrt(2 * values.numel())
         state["signal"] = _MEMORY * state.get("signal", signal) + (1 - _MEMORY) * signal
         state["hidden"] = compression(run) * _UNDER_PRIVACY_NOISE * variance * self._size
         state["ratio"] = ratio
@@ -160,7 +166,7 @@ class _Tensor:
         return self._budget() / probe.undone(self._state, self._size)
 
     def _budget(self) -> float:
-        return compression(self._run) * min(len(self._run.cohort) / _FULL_COHORT, 1)
+        return compression(self._run) * min(_OF_A_CLIENT * self._spread, 1)
 
     def _room(self) -> float:
         signal: float = self._state["signal"]
