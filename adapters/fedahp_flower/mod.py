@@ -11,7 +11,7 @@ from flwr.common.constant import ErrorCode
 
 import fedahp_plugins as ahp
 from fedahp_flower import envelope
-from fedahp_flower.callers import calling_flower_modules
+from fedahp_flower.callers import calling_flower_modules, has_local_noise
 from fedahp_flower.envelope import GREETING, MAX_PARAMETERS, SECURE_AGGREGATION
 
 
@@ -37,7 +37,9 @@ class FedAHPMod:
             context.state[GREETING] = message.content[GREETING]
             if "secure" in context.state[GREETING] and (problem := _misplaced()):
                 return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, problem), reply_to=message)
-            return Message(RecordDict({GREETING: self._greeting(context)}), reply_to=message)
+            return Message(
+                RecordDict({GREETING: self._greeting(context, call_next)}), reply_to=message
+            )
         greeted = context.state.config_records.get(GREETING)
         if (
             SECURE_AGGREGATION in message.content
@@ -59,10 +61,12 @@ class FedAHPMod:
                 )
         return call_next(message, context)
 
-    def _greeting(self, context: Context) -> ConfigRecord:
+    def _greeting(self, context: Context, call_next: ClientAppCallable) -> ConfigRecord:
         answer = ConfigRecord()
         if "secure" not in context.state[GREETING]:
             answer["id"] = context.node_config.get("partition-id", "")
+        if has_local_noise(call_next):
+            answer["noised"] = True
         limit: Any = context.node_config.get(MAX_PARAMETERS)
         if self._start or limit is not None:
             client = ahp.Client(start=self._weights(context), max_parameters=limit)

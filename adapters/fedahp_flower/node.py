@@ -17,6 +17,7 @@ from torch.linalg import vector_norm
 import fedahp_plugins as ahp
 from fedahp_flower import envelope, vectors
 from fedahp_flower.arrays import Naming, fitted
+from fedahp_flower.callers import has_local_noise
 from fedahp_flower.envelope import OURS, SECURE_AGGREGATION
 from fedahp_flower.witness import Witness
 from fedahp_plugins.hosting.turn import Turn, revive
@@ -84,7 +85,8 @@ def answer(
     content = reply.content = RecordDict(dict(reply.content))
     metrics = _metrics(content)
     if not notes.get("train"):
-        _add_score(content, client, metrics, notes["weight"])
+        private = notes.get("unscored") or has_local_noise(handler)
+        _add_score(content, client, {} if private else metrics, notes["weight"])
     elif client.wants_vector:
         # Whether the reply looks like a step depends on the data, and so must not count here.
         found = _model_key(content, key, received, naming, client.layout, {**notes, "each": False})
@@ -103,13 +105,14 @@ def answer(
         state = naming.state(content.array_records[found])
         if not witness.saw(state):
             turn.grad_norm = None
-        accuracy = _first_number(metrics, _ACCURACY_KEYS)
+        told = {} if has_local_noise(handler) else metrics  # they would go around its noise
+        accuracy = _first_number(told, _ACCURACY_KEYS)
         weight = _weight(metrics, notes)
         idle = weight == 0 and not notes.get("each")
         upload = turn.send(
             {} if idle else client.layout.crop(state),
             num_examples=weight or _NO_WEIGHT,
-            loss=_first_number(metrics, _LOSS_KEYS),
+            loss=_first_number(told, _LOSS_KEYS),
             metrics=None if accuracy is None else {"accuracy": accuracy},
             partial=idle or not state.keys().isdisjoint(naming.names),
         )

@@ -25,6 +25,8 @@ class Roster:
         self.ids: dict[int, str] = {}
         #: Whether the run has secure aggregation. Nodes then do not say who they are.
         self.secure = secure
+        #: Whether a node has local privacy, which puts no noise on its scores.
+        self.any_noised = False
         self._nodes: dict[str, int] = {}
         self._server, self._timeout, self._names = server, timeout, names
 
@@ -65,6 +67,10 @@ class Roster:
         if node not in self.ids:
             self._enrol(node, str(answer.get("id", "")))
         self._server.forget(self.ids[node])
+        if "noised" in answer:
+            self.any_noised = True
+            message = "a node has LocalDpMod, so nodes' losses and scores steer nothing"
+            self._server.run.say("privacy", message, once=True)
         if "holds" in answer:
             self._server.greet(self.ids[node], answer["holds"])
 

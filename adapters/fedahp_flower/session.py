@@ -211,6 +211,7 @@ class Session:
         """What a node needs to know of the app."""
         return self._naming.to_notes(self._run.layout) | {
             "train": train,
+            "unscored": self.privacy.central or self.exchange.roster.any_noised,
             "weight": self._weight_key,
             "each": self._rule.kind == "other",
             "local": self._job.settings.config.local_keys,

@@ -18,7 +18,7 @@ from fedahp_plugins.codec.packing import pack, unpack
 from fedahp_plugins.files import replacing
 from fedahp_plugins.hosting.clients import Clients
 from fedahp_plugins.hosting.local import with_local
-from fedahp_plugins.hosting.settings import require_one_exchange
+from fedahp_plugins.hosting.settings import require_no_privacy, require_one_exchange
 from fedahp_plugins.lab.clock import CountedServer
 from fedahp_plugins.lab.data import Images
 from fedahp_plugins.lab.target import first_to_reach
@@ -55,6 +55,7 @@ def simulate(
 ) -> Summary:
     """Run to the experiment's end. `out` gets the log, a summary and the final model."""
     require_one_exchange(config)
+    require_no_privacy(config, "the command")
     experiment, log = task.experiment, config.log or (out and out / "log.jsonl")
     num_rounds = None if experiment.open_ended else experiment.rounds
     run = _Simulation(task, config.replace(num_rounds=num_rounds, log=log))

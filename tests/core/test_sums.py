@@ -79,6 +79,38 @@ def test_an_embedding_is_whole_and_a_still_model_stays_still():
     support.assert_same(server.model.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize(("privacy", "noise"), [("secure", 0.0), ("central", 1.0)])
+def test_rare_rows_among_plain_arrays_get_no_noise_that_would_show(privacy, noise):
+    rng = np.random.default_rng(0)
+    table, config = rng.normal(size=(2000, 8)), ahp.Config(privacy=privacy, compression=8)
+    server, client = ahp.Server([table], config=config), ahp.Client()
+    for _ in range(3):
+        server.begin_round([0])
+        (rows,) = client.receive(server.send(0))
+        vector = client.send_vector([rows + 0.1 / np.arange(1, 2001)[:, None]])
+        server.receive_mean([0], vector + noise * rng.normal(size=len(vector)), noise=noise)
+        server.end_round()
+    assert len(vector) < table.size / 4 if noise else len(vector) == table.size
+
+
+def test_noise_is_less_where_successive_means_agree():
+    def length(seeds):
+        model, client = support.Residual(), ahp.Client()
+        server = ahp.Server(model, config=ahp.Config(privacy="secure"))
+        for seed in seeds:
+            server.begin_round(range(30))
+            state = client.receive(server.send(0))
+            torch.manual_seed(seed)
+            vector = client.send_vector(
+                {n: t + 1e-4 * torch.randn_like(t) for n, t in state.items()}
+            )
+            server.receive_mean([0], vector)
+            server.end_round()
+        return len(vector)
+
+    assert length([0] * 5) > 2 * length(range(5))
+
+
 def test_what_would_go_around_the_sum_is_refused():
     server, client = support.server(privacy="secure"), ahp.Client()
     server.begin_round([0, 1])

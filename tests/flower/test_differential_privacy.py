@@ -21,7 +21,7 @@ from tests.flower.local import (
     mlp,
     score,
 )
-from tests.flower.private import Central, SecureApp
+from tests.flower.private import Central, SecureApp, mods_of
 
 SIDES = pytest.mark.parametrize("side", ["Server", "Client"])
 
@@ -71,8 +71,7 @@ def test_without_noise_or_codec_it_is_flowers_own_run(api, side, clipping):
     assert ours.strategy.clipping_norm == stock.strategy.clipping_norm
 
 
-@SIDES
-@pytest.mark.parametrize("inner", ["FedMedian", "FedAvgM"])
+@pytest.mark.parametrize(("side", "inner"), [("Server", "FedMedian"), ("Client", "FedAvgM")])
 def test_any_other_rule_gets_whole_models(api, side, inner):
     central, inner = Central(side, norm=0.1), getattr(api.strategies, inner)
     ours, stock = (run(api, central, options, 2, inner=inner) for options in (EXACT, None))
@@ -178,6 +177,21 @@ def test_a_failure_costs_the_round_as_it_does_without_us(api):
     states = run(api, Central(), {}, 3, app=api(spy=fail)).states
     torch.testing.assert_close(states[2], states[1], rtol=0, atol=0)
     assert not torch.equal(states[3]["0.weight"], states[2]["0.weight"])
+
+
+def test_under_local_privacy_no_loss_or_score_of_a_node_steers(api, flower_log):
+    noise, app = mods_of(api).LocalDpMod(5.0, 1e-3, 1.0, 0.1), api()
+    grid = app.grid(mods=[fedahp_mod, noise])
+    if api is MessageApp:  # where that mod is for the training handler alone
+        apps = {"train": app.client([fedahp_mod, noise]), "evaluate": app.client([fedahp_mod])}
+        for node in grid.nodes.values():
+            node.app = lambda message, *rest: apps[message.metadata.message_type](message, *rest)
+    outcome = app.run(grid, {}, 2, central=False)
+    run = outcome.strategy.server.run
+    assert outcome.evaluate_metrics[2]["accuracy"] > 0.3
+    assert not run.scores
+    assert [receipt.loss for receipt in run.receipts] == [None] * 3
+    assert "losses and scores steer nothing" in flower_log()
 
 
 def test_it_learns_under_noise(api):

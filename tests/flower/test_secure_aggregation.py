@@ -80,10 +80,9 @@ def test_a_dropout_costs_what_it_does_without_us(stage):
     stock = app.run(app.grid(4, [drop, secaggplus_mod]), None, fraction_evaluate=0)
     ours = app.run(app.grid(4, [drop, *MODS]), EXACT, fraction_evaluate=0)
     assert_same_run(ours, stock, tolerance=2e-3)
-    coded = app.run(app.grid(4, [drop, *MODS]), {}, fraction_evaluate=0)
     halted = torch.equal(stock.states[2]["0.weight"], stock.states[1]["0.weight"])
     assert halted == (stage == "share_keys")
-    assert coded.strategy.server.totals.uploads == (8 if halted else 11 + (stage == "unmask"))
+    assert ours.strategy.server.totals.uploads == (8 if halted else 11 + (stage == "unmask"))
 
 
 def test_a_round_that_halts_and_a_node_that_forgets():

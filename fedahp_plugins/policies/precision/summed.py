@@ -31,6 +31,8 @@ _MIN_SIZE, _MIN_WIDTH, _MIN_RATIO = 256, 64, 1.5
 _MAX_GROWTH, _MEMORY, _USUAL_ROUNDS = 4, 0.5, 20
 #: A round whose noise turns out at more than so many times its room takes a shorter step.
 _MAX_EXCESS = 5
+#: A matrix that is this long, and so many times its breadth, may have a line for each feature.
+_MANY_FEATURES, _LOPSIDED = 1000, 8
 _TINY = 1e-30
 
 
@@ -88,14 +90,13 @@ class Summed:
 
 
 def _widths(run: Run, state: State) -> dict[int, int]:
-    """A rule other than the mean may amplify any error, and a rare row would drown in it."""
+    """A rule other than the mean may amplify any error, so it gets every entry."""
     if not run.config.codec or rules.needs(run, state) != "nothing":
         return {}
     return {
         index: width
         for index, slot in enumerate(run.layout.values())
-        if slot.role == "trained" and slot.name not in run.tables
-        if (width := _Tensor(run, slot, state).width())
+        if slot.role == "trained" and (width := _Tensor(run, slot, state).width())
     }
 
 
@@ -111,12 +112,12 @@ class _Tensor:
     def width(self) -> int | None:
         """The dimension of the next subspace, or None for all entries."""
         run, state = self._run, self._state
-        if self._size < _MIN_SIZE or "sparse" in state:
+        if self._size < _MIN_SIZE:
             return None
         if "signal" in state:
             noise = self._allowance() / state["signal"]
             ratio = min((1 + noise) / (1 + probe.rounding(noise)), _MAX_GROWTH * state["ratio"])
-        elif run.quantised.base[self._slot.name].any():
+        elif run.quantised.base[self._slot.name].any() and not self._may_be_sparse():
             # A guess. The longer the run, the more it has to save, and the less one round matters.
             ratio = min(self._borne(), self._budget() * (run.config.num_rounds or _USUAL_ROUNDS))
         else:
@@ -159,7 +160,15 @@ class _Tensor:
     def _allowance(self) -> float:
         """The energy of the noise that a round may add."""
         state = self._state
+        if "sparse" in state or self._slot.name in self._run.tables:  # a rare row would drown
+            return float(state["hidden"])
         return float(min(self._borne() * state["signal"], self._room()) + state["hidden"])
+
+    def _may_be_sparse(self) -> bool:
+        """Only a whole update shows that, so one round goes into looking."""
+        lines = sorted(self._slot.shape)
+        is_long = len(lines) == 2 and lines[1] >= max(_MANY_FEATURES, _LOPSIDED * lines[0])
+        return is_long or self._slot.name in self._run.tables
 
     def _borne(self) -> float:
         """The noise that training can repair, as a multiple of the mean update."""
