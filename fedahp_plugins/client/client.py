@@ -21,7 +21,7 @@ from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import Arrays, Form, as_tensors
 from fedahp_plugins.codec.difference import Known, LacksStart, read_model, write_model
 from fedahp_plugins.codec.layout import Layout, Tensors, require_keys
-from fedahp_plugins.codec.lazy import peek, view
+from fedahp_plugins.codec.lazy import made, peek
 from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.codec.packing import to_bits
 from fedahp_plugins.codec.start import checksum
@@ -162,9 +162,8 @@ class Client:
             )
             supplied = {n: arrived.weights[n] for n in arrived.weights.keys() - model.base.keys()}
             layout.check_shapes(supplied | arrived.train_from)
-            start = view(arrived.weights)
-            start.update(arrived.train_from)
-            require_keys(layout, start)
+            require_keys(layout, dict.fromkeys([*arrived.weights, *arrived.train_from]))
+            given = made(arrived.weights) | arrived.train_from
         model = replace(model, base=model.base | supplied)
         self._held = _Held(_bare(header), model, time.time(), held is not None, Budget())
         self._held.budget.share, self._held.budget.seed = arrived.steps, self._seed(self._held, {})
@@ -176,7 +175,7 @@ class Client:
         # All are allocated before any is computed, so that no gaps form between them.
         state = {slot.name: torch.empty(slot.shape, dtype=slot.dtype) for slot in layout.values()}
         for name, tensor in state.items():
-            tensor.copy_(peek(start, name).detach())
+            tensor.copy_(given[name].detach() if name in given else model.weight(name, tensor))
         state = layout.with_aliases(state)
         return Form(header.form).dress(Received(state, local[0], local[1:]) if local else state)
 

@@ -64,6 +64,11 @@ def peek(tensors: Mapping[str, Tensor], name: str) -> Tensor:
     return tensors.peek(name) if isinstance(tensors, Lazy) else tensors[name]
 
 
+def made(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The entries that have been read or set."""
+    return {name: tensor for name, tensor in dict.items(tensors) if tensor is not None}
+
+
 def by_name(read: Callable[[], Iterator[tuple[str, _T]]]) -> Callable[[str], _T]:
     """A `make` for tensors that can only be read in order. Asking twice for one reads again."""
     stream = (entry for _ in count() for entry in read())

@@ -36,20 +36,23 @@ class QuantisedModel:
         """Made as they are read, and not kept here: they would more than double the model."""
         return Lazy(self.base, self.weight)
 
-    def weight(self, name: str) -> Tensor:
-        return self._sum(name, self.grid, self.walk)
+    def weight(self, name: str, room: Tensor | None = None) -> Tensor:
+        """A sum is made in `room`, if that has its type."""
+        return self._sum(name, self.grid, self.walk, room=room)
 
     def under_grid(self, name: str) -> Tensor:
         """What the grid's steps are added to."""
         return self._sum(name, self.walk)
 
-    def _sum(self, name: str, *parts: dict[str, Quantised]) -> Tensor:
+    def _sum(self, name: str, *parts: dict[str, Quantised], room: Tensor | None = None) -> Tensor:
         """Products, then sums: each is rounded alike on any CPU, as a fused one is not."""
         slot, offsets = self.layout[name], [part[name] for part in parts if name in part]
         if not offsets:
             return as_type(self.base[name], slot.work_dtype)
         base = self.base[name]
-        total = torch.empty(size=base.shape, dtype=slot.sum_dtype).copy_(base)
+        if room is None or room.dtype != slot.sum_dtype:
+            room = torch.empty(size=base.shape, dtype=slot.sum_dtype)
+        total = room.copy_(base)
         sums = real(total).numpy().ravel()
         for offset in offsets:
             integers = offset.integers.numpy().ravel()
