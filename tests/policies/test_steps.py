@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import fedahp_plugins as ahp
+from fedahp_plugins.policies.adaprunefl import plugin
 from fedahp_plugins.policies.adaprunefl.steps import read_note
 from tests import support
 
@@ -103,6 +104,14 @@ def test_a_count_that_falls_with_the_steps_is_pointed_out():
     for _ in range(2):
         fleet.round(count=lambda steps: steps)
     assert "examples-fell" in support.kinds(fleet.report)
+
+
+def test_only_the_latest_clients_are_remembered(monkeypatch):
+    monkeypatch.setattr(plugin, "_MAX_CLIENTS", 3)
+    server = support.server(method="adaprunefl")
+    for cohort in [0, 1], [2, 0], [3]:
+        support.play(server, {name: ahp.Client() for name in cohort})
+    assert {*server._plugins.states["stragglers"]["replies"]} == {"0", "2", "3"}
 
 
 def test_a_resumed_run_keeps_its_plan_and_its_momentum(tmp_path):

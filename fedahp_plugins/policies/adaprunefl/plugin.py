@@ -21,6 +21,8 @@ from fedahp_plugins.structure.channels import Kept
 from fedahp_plugins.values import State
 
 logger = logging.getLogger("fedahp")
+#: The server remembers the times of so many clients, the latest, or of one whole cohort.
+_MAX_CLIENTS = 2048
 
 
 class Stragglers:
@@ -96,8 +98,10 @@ def _record(run: Run, state: State) -> dict[str, Reply]:
         if client in histories:
             _check_count(run, Reply(*histories[client][-1]), replies[client])
         # Tuples, which the copy of the state that each step makes need not walk through.
-        histories[client] = (*histories.get(client, ())[1 - MEMORY :], tuple(replies[client]))
+        histories[client] = (*histories.pop(client, ())[1 - MEMORY :], tuple(replies[client]))
         whole_sizes.append(moved / size)
+    for client in list(histories)[: -max(_MAX_CLIENTS, len(replies))]:
+        del histories[client]
     state["bytes"] = median(whole_sizes)
     return replies
 
