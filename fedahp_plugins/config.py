@@ -32,7 +32,7 @@ class Config(Options):
 
     start: Literal["send", "held", "seed"] = "send"
     aggregation: Literal["auto", "mean", "updates"] = "auto"
-    privacy: Literal["none", "secure", "central"] = "none"
+    privacy: Literal["none", "secure", "central", "local"] = "none"
 
     rho_min: float = Field(default=0.0, ge=0, lt=1)
     rho_max: float = Field(default=0.5, ge=0, lt=1)
@@ -82,6 +82,11 @@ class Config(Options):
                 if ours.setdefault(name, value) != value:
                     raise ConfigError(f"The option '{key}' is set twice, differently. Keep one.")
         return cls(**defaults | ours)
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether the server gets only the mean of the clients' vectors."""
+        return self.privacy in ("secure", "central")
 
     def _check_together(self) -> None:
         if self.rho_min > self.rho_max:

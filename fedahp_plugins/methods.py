@@ -75,7 +75,7 @@ def plugin_names(config: Config) -> list[str]:
     if config.target_flops or config.target_parameters:  # the order takes the place of a trigger
         own = [name for name in own if not name.endswith("-pruning")] + ["target-pruning"]
     chosen = [*names, *own]
-    if config.privacy != "none":
+    if config.is_summed:
         off = _OFF_UNDER_PRIVACY + ("guard",) * (config.privacy == "central")
         chosen = ["summed", *(name for name in chosen if name not in off)]
     return list(dict.fromkeys([*chosen, *config.plugins]))

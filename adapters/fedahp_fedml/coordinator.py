@@ -13,7 +13,6 @@ import fedahp_plugins as ahp
 from fedahp_fedml.inputs import example_inputs
 from fedahp_fedml.job import Job
 from fedahp_fedml.privacy import CentralServer, with_privacy
-from fedahp_fedml.switches import solution_of
 from fedahp_fedml.weights import Weights
 from fedahp_plugins.server.checkpoint import Attachment
 from fedahp_plugins.structure.export import export_or_warn
@@ -94,7 +93,8 @@ class Coordinator:
         self._tested, self._is_result = is_due and self._is_result, False
         score = self._test(self._tested) if is_due else None
         # A simulator tests on clients' data, and local privacy puts no noise on a score.
-        return None if solution_of(args) == "ldp" and args.training_type == "simulation" else score
+        is_local = self.server.config.privacy == "local"
+        return None if is_local and args.training_type == "simulation" else score
 
     def _shared(self, model: Any) -> Received:
         state = model.state_dict() if isinstance(model, nn.Module) else model

@@ -18,19 +18,19 @@ _COUNT = struct.Struct("<d")
 
 
 def with_privacy(config: ahp.Config, args: Any) -> ahp.Config:
-    if config.privacy != "none":
+    if config.is_summed:
         raise ahp.ConfigError(
             f"privacy is '{config.privacy}', but under FedML that option would mask and noise "
             "nothing. Leave it out, and set enable_dp."
         )
     if solution_of(args) != "cdp":
-        return config
+        return config.replace(privacy="local") if solution_of(args) else config
     # FedML clips weights, and not updates, so it needs every entry of each model.
     return config.replace(privacy="central", aggregation="updates")
 
 
 def upload_of(client: ahp.Client, weights: Any, size: int) -> bytes:
-    return _COUNT.pack(size) + write_vector(client.send_vector(weights))
+    return _COUNT.pack(size) + write_vector(client.send_vector(weights, clipping_norm=math.inf))
 
 
 class CentralServer(ahp.Server):

@@ -95,6 +95,11 @@ def _of_options(args: Any, config: ahp.Config) -> Iterator[str]:
             f"enable_dp is on, but for dp_solution_type '{solution_of(args)}' FedML's rounds add "
             "no noise. Use ldp or cdp."
         )
+    if solution_of(args) and config.checkpoint:
+        yield (
+            "enable_dp is on, but a resumed run would draw the same noise again from random_seed, "
+            "and forget the privacy that it has spent. Leave checkpoint out."
+        )
     if config.num_rounds != args.comm_round:
         yield (
             f"num_rounds is {config.num_rounds}, but comm_round ({args.comm_round}) decides when "

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 import fedahp_plugins as ahp
+from fedahp_fedml.switches import solution_of
 from fedahp_plugins.hosting.settings import Settings, read_settings
 
 _KEY = "fedahp"
@@ -29,7 +30,9 @@ def read_section(args: Any) -> Settings | None:
         section = {"method": section}
     if not isinstance(section, Mapping):
         raise ahp.ConfigError(f"'{_KEY}' is {section!r}, and not a mapping of options. {_FORM}")
-    defaults = {"num_rounds": args.comm_round, "seed": getattr(args, "random_seed", 0)}
+    # Our seed is in every download, and FedML draws its privacy noise from its own.
+    seed = 0 if solution_of(args) else getattr(args, "random_seed", 0)
+    defaults = {"num_rounds": args.comm_round, "seed": seed}
     return read_settings(section, own=["max_parameters"], **defaults)
 
 

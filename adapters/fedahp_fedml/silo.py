@@ -25,7 +25,7 @@ def train(job: Job, weights: Weights, turn: Turn, data: Any, size: int, tell_los
         trainer.on_after_local_training(data, job.device, job.args)
     if turn.client.wants_vector:
         return upload_of(turn.client, trainer.get_model_params(), size)
-    if solution_of(job.args) == "ldp":  # these would go around its noise
+    if solution_of(job.args) or job.config.privacy == "local":  # these would go around its noise
         turn.grad_norm = result = None
     # FedML asks `train` for no loss, but some methods can use one that it returns.
     is_loss = isinstance(result, float) or (isinstance(result, Tensor) and result.dim() == 0)

@@ -46,7 +46,14 @@ class Exchange:
             self._server.begin_round(map(self.roster.id_of, self._asked))
         for node, problem in problems.items():
             self.leave_out(node, problem)
-        return [self._coded(node) for node in self._asked]
+        messages = [self._coded(node) for node in self._asked]
+        if notes["train"] and self.roster.secure:
+            # The protocol's threshold is a share of the cohort, so these must count as dropouts.
+            blank = envelope.as_record(envelope.seal(b""))
+            for node in problems:
+                content = RecordDict({**asked[node].content, notes["key"]: blank})
+                messages.append(Message(content, node, asked[node].metadata.message_type))
+        return messages
 
     def gather(self, replies: Iterable[Message], failures: Sequence[str]) -> list[Message]:
         """The replies in a fixed order, after a second try for nodes that lost their state.

@@ -70,7 +70,12 @@ class FedAHPMod:
         limit: Any = context.node_config.get(MAX_PARAMETERS)
         if self._start or limit is not None:
             client = ahp.Client(start=self._weights(context), max_parameters=limit)
-            answer["holds"] = client.greeting()
+            # A checksum can give a small tensor away, so only those that the server has go back.
+            from fedahp_plugins.protocol.greeting import Greeting  # it needs torch too
+
+            asked: Any = context.state[GREETING].get("checksums", [])
+            held = {*Greeting.unseal(client.greeting()).checksums} & {*asked}
+            answer["holds"] = Greeting(sorted(held), client.max_parameters).seal()
         return answer
 
     def _weights(self, context: Context) -> Any:

@@ -84,9 +84,10 @@ def answer(
 
     content = reply.content = RecordDict(dict(reply.content))
     metrics = _metrics(content)
+    is_noised = notes.get("noised") or has_local_noise(handler)
+    told = {} if is_noised or notes.get("unscored") else metrics  # they would go around the noise
     if not notes.get("train"):
-        private = notes.get("unscored") or has_local_noise(handler)
-        _add_score(content, client, {} if private else metrics, notes["weight"])
+        _add_score(content, client, told, notes["weight"])
     elif client.wants_vector:
         # Whether the reply looks like a step depends on the data, and so must not count here.
         found = _model_key(content, key, received, naming, client.layout, {**notes, "each": False})
@@ -97,15 +98,18 @@ def answer(
             )
         state = client.layout.crop(naming.state(content.array_records[found]))
         partial = not state.keys().isdisjoint(naming.names)
-        vector = client.send_vector(state, clipping_norm=notes.get("bound"), partial=partial)
+        if is_noised:  # all that has happened to a frozen tensor is noise
+            for slot in client.layout.with_role("frozen"):
+                state = {n: t for n, t in state.items() if n not in (slot.name, *slot.aliases)}
+        bound = notes.get("bound", math.inf)
+        vector = client.send_vector(state, clipping_norm=bound, partial=partial)
         if notes.get("secure"):
             vectors.warn_of_the_range(vector, _weight(metrics, notes), context)
         content[found] = vectors.as_record(vector, notes)
     elif found := _model_key(content, key, received, naming, client.layout, notes):
         state = naming.state(content.array_records[found])
-        if not witness.saw(state):
+        if is_noised or not witness.saw(state):
             turn.grad_norm = None
-        told = {} if has_local_noise(handler) else metrics  # they would go around its noise
         accuracy = _first_number(told, _ACCURACY_KEYS)
         weight = _weight(metrics, notes)
         idle = weight == 0 and not notes.get("each")

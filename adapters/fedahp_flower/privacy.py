@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from flwr.app import Message
 from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import strategy as current
@@ -36,7 +38,8 @@ class Arrangement:
 
     def applied_to(self, config: ahp.Config) -> ahp.Config:
         if self.central:  # the strategy runs before our server, and so is no rule of it
-            return config.replace(privacy="central", aggregation="auto")
+            needs = "auto" if self.takes_vectors else "updates"
+            return config.replace(privacy="central", aggregation=needs)
         return config.replace(privacy="secure", aggregation="mean") if self.secure else config
 
     @property
@@ -73,6 +76,9 @@ def arrangement_of(strategy: Any, config: ahp.Config) -> Arrangement:
     if config.checkpoint and getattr(wrapper, "accountant", None) is not None:
         reason = "a resumed run would forget the privacy that the accountant has seen spent"
         refuse("A privacy accountant with fedahp-checkpoint", reason, "Remove the checkpoint")
+    if config.privacy == "central" and not wrapper and kind_of(strategy) != "other":
+        reason = f"{type(strategy).__name__} adds no noise"
+        refuse('fedahp-privacy = "central"', reason, 'If the nodes add it, say "local"')
     is_stock = wrapper is strategy and any(
         _aggregation(type(strategy)) is _aggregation(kind) for kind in _CENTRAL
     )
@@ -90,6 +96,15 @@ def in_secure_workflow() -> bool:
 def refuse_unannounced(what: str) -> NoReturn:
     reason = "a run must be laid out for secure aggregation from its start"
     refuse(what, reason, 'Set fedahp-privacy = "secure"')
+
+
+def refuse_unseen_clipping(messages: Iterable[Message], config: ahp.Config) -> None:
+    """Flower's clipping mods take their bound from this key. The user's word settles it."""
+    records = (record for m in messages for record in m.content.config_records.values())
+    if "privacy" not in config.model_fields_set and any("clipping_norm" in r for r in records):
+        reason = "it may be for differential privacy, and we see none of Flower's wrappers"
+        remedy = 'Say who adds noise, with fedahp-privacy = "central", "local" or "none"'
+        refuse("A config with clipping_norm", reason, remedy)
 
 
 def refuse_a_wrapper_around_us() -> None:

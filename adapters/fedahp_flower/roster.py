@@ -40,7 +40,13 @@ class Roster:
         starting = not self.ids
         problems = dict.fromkeys(messages, "It did not answer our greeting in time.")
         refusals, remedy = 0, _SECURE_REMEDY if self.secure else _REMEDY
-        greetings = [_greeting(message, self._names, self.secure) for message in messages.values()]
+        recipes = self._server.run.quantised.recipes.values()
+        ours = {
+            "names": list(self._names),
+            "secure": self.secure,
+            "checksums": [recipe for recipe in recipes if isinstance(recipe, int)],
+        }
+        greetings = [_greeting(message, ours) for message in messages.values()]
         for reply in grid.send_and_receive(greetings, timeout=self._timeout):
             node = reply.metadata.src_node_id
             if node not in problems:  # the SuperLink answers for a node that is gone
@@ -50,7 +56,10 @@ class Roster:
                     self._welcome(node, reply.content.config_records[GREETING])
                     del problems[node]
                 except (ahp.MessageError, ahp.ModelError) as error:
+                    if starting and self._server.config.is_summed and type(error) is ahp.ModelError:
+                        raise
                     problems[node] = str(error)
+                    self._nodes.pop(self.ids.pop(node), None)  # so that it is greeted again
                 continue
             refusals += 1
             reason = gist(reply.error.reason) if reply.has_error() else "its handler answered"
@@ -82,14 +91,12 @@ class Roster:
         self.ids[node], self._nodes[name] = name, node
 
 
-def _greeting(message: Message, names: Sequence[str], secure: bool) -> Message:
+def _greeting(message: Message, ours: Mapping[str, Any]) -> Message:
     """Of the same type, since a mod wraps only the handlers that an app has registered.
 
     `secaggplus_mod` lets no training message pass, but in its API a mod wraps all types.
     """
-    ours = ConfigRecord({"names": list(names)} if names else {})
-    if secure:
-        ours["secure"] = True
-    content = RecordDict({**message.content.config_records, GREETING: ours})
-    kind = MessageType.QUERY if secure else message.metadata.message_type
+    record = ConfigRecord({key: value for key, value in ours.items() if value})
+    content = RecordDict({**message.content.config_records, GREETING: record})
+    kind = MessageType.QUERY if ours["secure"] else message.metadata.message_type
     return Message(content, message.metadata.dst_node_id, kind)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -44,10 +44,16 @@ def nested(strategy: object) -> list[Any]:
     """The strategy, and all those that it wraps."""
     found = [strategy]
     for outer in found:
-        for inner in vars(outer).values():
+        for inner in (item for value in vars(outer).values() for item in _items(value)):
             if isinstance(inner, current.Strategy | legacy.Strategy) and inner not in found:
                 found.append(inner)
     return found
+
+
+def _items(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
 
 
 @contextmanager
@@ -68,11 +74,16 @@ class Rule:
 
     name = "flower-strategy"
 
-    def __init__(self, strategy: object, has_model: bool) -> None:
+    def __init__(self, strategy: object, has_model: bool, is_noised: Callable[[], bool]) -> None:
         self.kind, self._has_model = kind_of(strategy), has_model
-        self.needs = _NEEDS[self.kind]
+        self._needs, self._is_noised = _NEEDS[self.kind], is_noised
         self._apply: Callable[[ahp.Aggregation], dict[str, Tensor]] | None = None
         self._error: Exception | None = None
+
+    @property
+    def needs(self) -> str:
+        """Under local privacy an update is mostly noise, which coarse coding would multiply."""
+        return "mean" if self._needs == "nothing" and self._is_noised() else self._needs
 
     def aggregate(
         self, server: ahp.Server, apply: Callable[[ahp.Aggregation], dict[str, Tensor]]
@@ -95,9 +106,9 @@ class Rule:
             raise
         if self.kind == "other" and run.config.aggregation == "mean":
             # On the user's word it reads only the mean. If it also returns that, it costs no more.
-            plain = self.needs != "mean" and _is_the_mean(result, aggregation)
-            self.needs = "nothing" if plain else "mean"
-        for name, new in result.items() if self.needs != "nothing" else ():
+            plain = self._needs != "mean" and _is_the_mean(result, aggregation)
+            self._needs = "nothing" if plain else "mean"
+        for name, new in result.items() if self._needs != "nothing" else ():
             if name in run.layout and self._takes(run.layout[name].role):
                 old, mean = aggregation.previous[name], aggregation.weights[name]
                 # A step of the server's own can carry a variance below zero.

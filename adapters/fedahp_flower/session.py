@@ -19,7 +19,7 @@ from fedahp_flower import memory, reporting, shared
 from fedahp_flower.arrays import all_names, fitted, same_arrays
 from fedahp_flower.evaluation import Evaluation
 from fedahp_flower.exchange import Exchange, node_of, plain_bytes, upload_of, with_arrays
-from fedahp_flower.privacy import Arrangement
+from fedahp_flower.privacy import Arrangement, refuse_unseen_clipping
 from fedahp_flower.roster import Roster
 from fedahp_flower.rule import Rule, nested, shadowed
 from fedahp_plugins.hosting.settings import Settings
@@ -61,9 +61,8 @@ class Session:
         share = shared.share(arrays, job.model, config.local_keys)
         self._naming, self.has_model = share.naming, isinstance(share.start, nn.Module)
         self._inputs = job.example_inputs if self.has_model else None
-        self._rule = Rule(
-            job.strategy.strategy if privacy.takes_vectors else job.strategy, self.has_model
-        )
+        rule = job.strategy.strategy if privacy.takes_vectors else job.strategy
+        self._rule = Rule(rule, self.has_model, lambda: self._is_noised)
         self.server = ahp.Server(
             share.start,
             self._inputs,
@@ -114,6 +113,8 @@ class Session:
         if train and len({message.metadata.dst_node_id for message in ours}) < len(messages):
             self._step_aside("the strategy sends nodes other arrays than the global model")
             return messages
+        if train and not self.privacy.central:
+            refuse_unseen_clipping(messages, self._job.settings.config)
         self.server.count_bytes(down=sum(map(plain_bytes, others)))
         notes = self._notes(train) | {"key": key}
         coded = self.exchange.send(ours, notes, grid() if messages else None)
@@ -207,11 +208,17 @@ class Session:
         if self._job.settings.export:
             export_or_warn(final, self._inputs, self._job.settings.export)
 
+    @property
+    def _is_noised(self) -> bool:
+        """Whether nodes add privacy noise of their own."""
+        return self._job.settings.config.privacy == "local" or self.exchange.roster.any_noised
+
     def _notes(self, train: bool) -> dict[str, Any]:
         """What a node needs to know of the app."""
         return self._naming.to_notes(self._run.layout) | {
             "train": train,
-            "unscored": self.privacy.central or self.exchange.roster.any_noised,
+            "noised": self._is_noised,
+            "unscored": self.privacy.central and not train,
             "weight": self._weight_key,
             "each": self._rule.kind == "other",
             "local": self._job.settings.config.local_keys,

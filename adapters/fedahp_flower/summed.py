@@ -6,10 +6,13 @@ Flower masks, clips and noises those as it would a model. Our server gets only w
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from logging import INFO
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, Message
+from flwr.common import log
 
 import fedahp_plugins as ahp
 from fedahp_flower import envelope
@@ -44,9 +47,11 @@ class SummedSession(Session):
                 mean = self._vector(next(iter(uploads.values())))
                 self.server.receive_mean(clients, mean, upload_bytes=size)
             return self._aggregate(own, fedavg, replies)
-        noised, metrics = self._noised_mean(own, replies, uploads)
+        with self._noise_sized_for(len(uploads)):
+            noised, metrics = self._noised_mean(own, replies, uploads)
+            noise = self.privacy.noise
         if noised is not None:
-            self.server.receive_mean(clients, noised, noise=self.privacy.noise, upload_bytes=size)
+            self.server.receive_mean(clients, noised, noise=noise, upload_bytes=size)
         self.server.aggregate()
         if noised is None:
             return None, metrics
@@ -55,8 +60,17 @@ class SummedSession(Session):
 
     def halt(self) -> None:
         """The secure workflow has ended the round without a sum."""
-        self.exchange.gather([], ["Secure aggregation halted, since too few nodes answered."])
+        self.exchange.gather([], ["Too few nodes finished secure aggregation; see their logs."])
         self.server.aggregate()
+
+    def _noise_sized_for(self, count: int) -> AbstractContextManager[None]:
+        """One node moves a mean of fewer further. With an accountant, Flower skips the round."""
+        wrapper = self.privacy.wrapper
+        is_short = wrapper is not None and 0 < count < wrapper.num_sampled_clients
+        if not is_short or getattr(wrapper, "accountant", None) is not None:
+            return nullcontext()
+        log(INFO, "FedAHP: only %d nodes are in the mean, so the noise is sized for those", count)
+        return shadowed(wrapper, num_sampled_clients=count)
 
     def _notes(self, train: bool) -> dict[str, Any]:
         if train:

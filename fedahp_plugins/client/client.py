@@ -265,6 +265,11 @@ class Client:
         with reading():
             plan = Plan(*header.settings[SUMMED])
             parts = VectorLayout(self.layout, plan, header.seed, header.round)
+        if plan.noised and clipping_norm is None:
+            raise UsageError(
+                "Under central privacy the bound must be put on the vector, which can be longer "
+                "than the update. Give clipping_norm; math.inf if the server clips the vectors."
+            )
         vector = vector_of(self.layout, parts, trained, held.model.weights, partial)
         self._close(held)
         return clipped(vector, clipping_norm)

@@ -51,6 +51,7 @@ class Part:
 
 class VectorLayout:
     def __init__(self, layout: Layout, plan: Plan, run_seed: int, round_number: int) -> None:
+        self.noised = plan.noised
         self.parts: list[Part] = []
         for index, slot in enumerate(layout.values()):
             if slot.role == "frozen" or (slot.role == "exact" and plan.noised):

@@ -55,7 +55,7 @@ def require_one_exchange(config: Config) -> None:
 
 
 def require_no_privacy(config: Config, host: str) -> None:
-    if config.privacy != "none":
+    if config.is_summed:
         raise ConfigError(
             f"privacy is '{config.privacy}', but {host} has no masks and no noise, so nothing "
             "would be private. Use Flower, or Server and Client with a secure sum of your own."

@@ -119,7 +119,7 @@ class Exchanges:
         return payload
 
     def accept_upload(self, client_id: ClientId, upload: bytes, seconds: float | None) -> None:
-        if self._run.config.privacy != "none":
+        if self._run.config.is_summed:
             raise UsageError("Under the option privacy, no upload comes alone. Call receive_mean.")
         arrival = time.monotonic()
         header, _ = UploadHeader.unseal(upload)

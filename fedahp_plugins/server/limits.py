@@ -18,7 +18,7 @@ def set_limit(run: Run, client: str, limit: int | None) -> None:
 
 def _require_fit(run: Run, client: str, limit: int) -> None:
     problem = f"Client {client} can hold {limit:,} of the {run.layout.parameters:,} parameters"
-    if run.config.privacy != "none":
+    if run.config.is_summed:
         raise ModelError(f"{problem}, and under privacy all train one model. Leave it out.")
     if METHODS[run.config.method].own_coding:
         raise ModelError(

@@ -305,7 +305,8 @@ class Server:
         run.metrics = steering = as_metrics(evaluate(self._shared.view.copy())) if evaluate else {}
         if score_of(run.metrics, self.config) is None:
             given = [scores[key] for key in sorted(scores)]
-            steering = pooled(given, robust=True) | run.metrics
+            if self.config.privacy != "local":  # a client's score has none of its noise
+                steering = pooled(given, robust=True) | run.metrics
             run.metrics = pooled(given) | run.metrics
         score = score_of(steering, self.config)
         # An unchanged model would look like convergence.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -62,12 +63,10 @@ class Mean:
         change = part.change(values)
         if not (old.is_floating_point() or old.is_complex()):
             return (old.long() + change.round().long()).to(old.dtype)
-        return kept_positive(old, (old + change).to(old.dtype), self.noise)
-
-
-def kept_positive(old: Tensor, new: Tensor, noise: float) -> Tensor:
-    """A buffer that may be a variance must not be carried below zero by noise."""
-    if old.is_complex() or not is_positive(old):
-        return new
-    reach = max(_NOISE_REACH * noise, _ROUNDING_REACH)
-    return torch.where((new < 0) & (new > -reach), old, new)
+        new = (old + change).to(old.dtype)
+        if old.is_complex() or not is_positive(old):
+            return new
+        # It may be a variance, which noise of a known or an unknown size must not make negative.
+        noise = self.noise or (math.inf if self.parts.noised else 0)
+        reach = max(_NOISE_REACH * noise, _ROUNDING_REACH)
+        return torch.where((new < 0) & (new > -reach), old, new)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +34,11 @@ def blank(inputs: Any) -> Any:
         return {key: blank(item) for key, item in inputs.items()}
     if isinstance(inputs, tuple | list):
         return getattr(inputs, "_make", type(inputs))(map(blank, inputs))
+    if isinstance(inputs, np.ndarray):
+        return np.ones_like(inputs)
+    if hasattr(inputs, "__dataclass_fields__"):
+        inputs = copy.copy(inputs)
+        vars(inputs).update(blank(vars(inputs)))
     return inputs
 
 

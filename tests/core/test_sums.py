@@ -20,7 +20,7 @@ def play(server, clients, model, evaluate=None, absent=(), train=support.train):
         ahp.load_state_dict(local := copy.deepcopy(model), client.receive(server.send(name)))
         if name not in absent:
             weights.append(train(name, local)[0])
-            vectors[name] = client.send_vector(local)
+            vectors[name] = client.send_vector(local, clipping_norm=100)
     server.receive_mean(vectors, np.average([*vectors.values()], 0, weights))
     return server.end_round(evaluate)
 
@@ -87,7 +87,7 @@ def test_rare_rows_among_plain_arrays_get_no_noise_that_would_show(privacy, nois
     for _ in range(3):
         server.begin_round([0])
         (rows,) = client.receive(server.send(0))
-        vector = client.send_vector([rows + 0.1 / np.arange(1, 2001)[:, None]])
+        vector = client.send_vector([rows + 0.1 / np.arange(1, 2001)[:, None]], clipping_norm=100)
         server.receive_mean([0], vector + noise * rng.normal(size=len(vector)), noise=noise)
         server.end_round()
     assert len(vector) < table.size / 4 if noise else len(vector) == table.size
@@ -134,6 +134,17 @@ def test_what_would_go_around_the_sum_is_refused():
             support.server(privacy="secure", method=method)
     with pytest.raises(ahp.ConfigError, match="nothing would be private"):
         Federation(support.mlp(), config=ahp.Config(privacy="central"))
+
+
+def test_central_privacy_asks_for_a_bound_and_keeps_variances_under_unknown_noise():
+    server, client = support.server(support.mlp(norm=True), privacy="central"), ahp.Client()
+    server.begin_round([0])
+    state = client.receive(server.send(0))
+    with pytest.raises(ahp.UsageError, match="Give clipping_norm"):
+        client.send_vector(state)
+    server.receive_mean([0], client.send_vector(state, clipping_norm=1) - 2)
+    server.end_round()
+    assert server.model[1].running_var.min() == 1
 
 
 def test_a_frozen_weight_that_changes_is_not_lost_in_silence():

@@ -42,3 +42,10 @@ def test_central_privacy_learns_and_prunes_across_silos(launcher, tmp_path):
 
 def test_the_option_alone_is_refused(simulate):
     assert "would mask and noise nothing" in simulate({"privacy": "secure"}).error
+
+
+def test_the_seed_of_the_noise_is_neither_sent_nor_used_twice(simulate):
+    private = settings("cdp", 0.1) | {"random_seed": 1234, "comm_round": 1}
+    job = simulate({}, **private)
+    assert (job.status, job.traced("config", "seed")) == (0, [0])
+    assert "the same noise again" in simulate({"checkpoint": "run"}, **private).error

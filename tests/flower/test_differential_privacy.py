@@ -169,6 +169,16 @@ def test_variances_stay_positive_and_the_log_says_what_is_off(api, flower_log):
     assert "off: the help for stragglers, the guard and pruning by scores" in flower_log()
 
 
+def test_the_noise_is_sized_for_the_nodes_that_are_there(noised):
+    app, central = MessageApp(), Central("Client", noise_multiplier=1.0, norm=0.1, nodes=4)
+    grid = app.grid(4, [fedahp_mod, *central.mods(MessageApp)])
+    grid.nodes[grid.node_id(0)].app = app.client([])
+    ours = app.run(grid, EXACT, 1, central.kind(MessageApp), fraction_evaluate=0)
+    ((before, after),) = noised
+    assert (after - before).std() == pytest.approx(0.1 / 3, rel=0.05)
+    assert ours.strategy.num_sampled_clients == 4
+
+
 def test_a_failure_costs_the_round_as_it_does_without_us(api):
     def fail(client, number, *_):
         if (client, number) == (0, 2):
@@ -189,7 +199,7 @@ def test_under_local_privacy_no_loss_or_score_of_a_node_steers(api, flower_log):
     outcome = app.run(grid, {}, 2, central=False)
     run = outcome.strategy.server.run
     assert outcome.evaluate_metrics[2]["accuracy"] > 0.3
-    assert not run.scores
+    assert not (run.scores or run.quantised.walk)
     assert [receipt.loss for receipt in run.receipts] == [None] * 3
     assert "losses and scores steer nothing" in flower_log()
 

@@ -14,8 +14,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "privacy.md"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_it_learns_through_a_prune_and_no_gradient_norm_goes_around_the_noise(monkeypatch):
-    names, norms = {}, []
+def test_it_ends_where_it_does_without_us_and_goes_on_after_a_prune(monkeypatch):
+    names = {}
     exec(re.search(r"```py\n(from opacus.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
 
     def fit(model, client):
@@ -23,16 +23,21 @@ def test_it_learns_through_a_prune_and_no_gradient_norm_goes_around_the_noise(mo
         names["train_privately"](model, DataLoader(TensorDataset(inputs, labels), 16))
         return len(labels), 0.0
 
-    class Look:
-        @ahp.hookimpl
-        def on_round_end(self, run):
-            norms.extend(receipt.grad_norm for receipt in run.receipts)
+    def run(options, rounds, *plugins):
+        outcome = app.run(app.grid(), options, rounds, plugins=plugins, central=False)
+        return outcome, [
+            torch.cat([*map(torch.flatten, s.values())]) for s in outcome.states.values()
+        ]
 
     monkeypatch.setattr(local, "fit", fit)
-    torch.manual_seed(0)
-    app, plugins = local.MessageApp(load=ahp.load_state_dict), [local.Prune(3), Look()]
-    outcome = app.run(app.grid(), {"fedahp-guard": False}, 12, plugins=plugins, fraction_evaluate=0)
-    assert norms == [None] * 36
-    assert local.score(local.loaded(local.mlp, outcome.states[12]))["accuracy"] > 0.45
-    assert outcome.train_metrics[12]["fedahp-parameters"] < 7500
-    assert outcome.train_metrics[12]["fedahp-saving"] > 10
+    app = local.MessageApp(
+        load=ahp.load_state_dict, spy=lambda node, number, *_: torch.manual_seed(9 * number + node)
+    )
+    _, stock = run(None, 3)
+    outcome, ours = run({"fedahp-privacy": "local"}, 4, local.Prune(3))
+    assert (ours[3] - stock[3]).square().sum() < 0.1 * (stock[3] - stock[0]).square().sum()
+    server = outcome.strategy.server
+    assert [(r.loss, r.grad_norm) for r in server.run.receipts] == [(None, None)] * 3
+    assert not server.run.scores
+    assert outcome.train_metrics[4]["fedahp-parameters"] < 7500
+    assert server.totals.saving > 5

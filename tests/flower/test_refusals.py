@@ -45,6 +45,28 @@ def test_central_privacy_that_we_cannot_keep_is_refused_unless_we_are_off(strate
     assert wrap(strategy, {"fedahp-method": "off"}).strategy is strategy
 
 
+def test_privacy_that_we_cannot_see_must_be_named():
+    app, config = LegacyApp(), lambda number: {"server-round": number, "clipping_norm": 1.0}
+    grid = app.grid()
+    with pytest.raises(ahp.ConfigError, match="Say who adds noise"):
+        app.run(grid, {}, on_fit_config_fn=config)
+    with pytest.raises(ahp.ConfigError, match="FedAvg adds no noise"):
+        app.run(grid, {"fedahp-privacy": "central"})
+    assert not grid.downloads
+    app.run(grid, {"fedahp-privacy": "none"}, 1, on_fit_config_fn=config)
+    with pytest.raises(ahp.ConfigError, match="deprecated"):
+        wrap(Logged([legacy.DPFedAvgFixed(legacy.FedAvg(), 2, 1.0)]))
+
+
+def test_a_memory_limit_under_privacy():
+    app = MessageApp()
+    grid = app.grid()
+    grid.nodes[grid.node_id(0)].context.node_config["fedahp-max-parameters"] = 5000
+    with pytest.raises(ahp.ModelError, match="all train one model"):
+        app.run(grid, {}, kind=Central().kind(MessageApp))
+    assert not grid.downloads
+
+
 def test_an_accountant_would_not_survive_a_restart(tmp_path):
     strategy = SERVER_SIDE(current.FedAvg(), 1.0, 1.0, 2)
     strategy.accountant = object()

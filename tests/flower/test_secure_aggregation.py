@@ -8,7 +8,8 @@ from flwr.server import strategy as strategies
 from flwr.server.workflow import SecAggPlusWorkflow
 
 import fedahp_plugins as ahp
-from fedahp_flower import fedahp_mod
+from fedahp_flower import FedAHPMod, fedahp_mod
+from fedahp_plugins.protocol.greeting import Greeting
 from tests.flower.local import (
     EXACT,
     LegacyApp,
@@ -163,7 +164,12 @@ def test_with_clipping_on_the_nodes(clipping):
 
 
 def test_with_local_privacy_and_from_a_function_of_the_apps():
-    app = SecureApp(workflow=lambda *given: SecAggPlusWorkflow(3, 2)(*given))
+    def partly_frozen():
+        model = mlp()
+        model[0].requires_grad_(False)
+        return model
+
+    app = SecureApp(partly_frozen, workflow=lambda *given: SecAggPlusWorkflow(3, 2)(*given))
     ours = app.run(app.grid(mods=[*MODS, LocalDpMod(5.0, 1e-3, 1.0, 0.1)]), {}, 2)
     assert ours.strategy.server.totals.uploads == 6
 
@@ -178,3 +184,26 @@ def test_a_node_that_diverges_says_nothing_of_it():
     ours = app.run(app.grid(mods=[*MODS, editing(diverge)]), {}, 1)
     assert ours.strategy.server.totals.uploads == 3
     assert all(tensor.isfinite().all() for tensor in ours.states[1].values())
+
+
+def test_nodes_that_miss_the_greeting_count_against_the_threshold():
+    def down(message, context, call_next):
+        if context.node_config["partition-id"] >= 2 and message.metadata.message_type == "query":
+            raise OSError("gone")
+        return call_next(message, context)
+
+    app = SecureApp(workflow=SecAggPlusWorkflow(1.0, 0.9))
+    with pytest.raises(ahp.FedAHPError, match="No client's upload has been accepted"):
+        app.run(app.grid(4, [down, *MODS]), {}, 1, fraction_evaluate=0)
+    app = SecureApp(workflow=SecAggPlusWorkflow(1.0, 2))
+    ours = app.run(app.grid(4, [down, *MODS]), {}, 1, fraction_evaluate=0)
+    assert ours.strategy.server.totals.uploads == 2
+
+
+def test_a_greeting_has_no_checksum_of_what_only_the_node_knows():
+    own, answers = mlp().state_dict() | {"4.bias": torch.rand(4)}, []
+    app = SecureApp()
+    grid = app.grid(mods=[secaggplus_mod, FedAHPMod(start=lambda _: own)])
+    grid.on_reply = lambda reply: answers.append(reply.content.get("fedahp-greeting")) or reply
+    app.run(grid, {"fedahp-start": "held"}, 1, fraction_evaluate=0)
+    assert [len(Greeting.unseal(a["holds"]).checksums) for a in answers if a] == [5] * 3
