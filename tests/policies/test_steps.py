@@ -108,9 +108,9 @@ def test_a_count_that_falls_with_the_steps_is_pointed_out():
 
 def test_only_the_latest_clients_are_remembered(monkeypatch):
     monkeypatch.setattr(plugin, "_MAX_CLIENTS", 3)
-    server = support.server(method="adaprunefl")
+    server, clients = support.server(method="adaprunefl"), [ahp.Client() for _ in range(4)]
     for cohort in [0, 1], [2, 0], [3]:
-        support.play(server, {name: ahp.Client() for name in cohort})
+        support.play(server, {name: clients[name] for name in cohort})
     assert {*server._plugins.states["stragglers"]["replies"]} == {"0", "2", "3"}
 
 
