@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.batches import (
     Prior,
     read_quantised,
@@ -98,7 +99,7 @@ def read_model(
         return zip(names, read_quantised(reader, shapes, [*map(priors.get, names)]), strict=True)
 
     hurry, walk = bool(reader.choice(2)), reader.choice(3)
-    _read_bases(reader, new, held, start, hurry)
+    _read_bases(reader, new, held, start, keep_codes=hurry and not heap.is_large(layout))
     new.grid.update(offsets(held.grid))
     if walk == Offset.WHOLE:
         new.walk.update(offsets({}))
@@ -149,7 +150,7 @@ def _read_bases(
     new: QuantisedModel,
     held: QuantisedModel,
     start: Mapping[str, Tensor],
-    stored: bool,
+    keep_codes: bool,
 ) -> None:
     layout, bases = new.layout, {}
     shapes: dict[str, tuple[int, ...]] = {}
@@ -172,7 +173,9 @@ def _read_bases(
         elif coding == _Base.HELD:
             wanted = new.recipes[name] = reader.field(32)
             bases[name] = _own(start, slot, wanted)
-    values = {name: read_palette(reader, shapes.pop(name), stored) for name in reader.among(shapes)}
+    values = {
+        name: read_palette(reader, shapes.pop(name), keep_codes) for name in reader.among(shapes)
+    }
     dtypes = [layout[name].work_dtype for name in shapes]
     values |= zip(shapes, read_values(reader, list(shapes.values()), dtypes), strict=True)
     for name, slot in layout.items():

@@ -15,7 +15,6 @@ from fedahp_plugins.codec.entropy import Reader, Writer, damaged
 from fedahp_plugins.codec.packing import from_bits, to_bits
 from fedahp_plugins.codec.tensors import IN_CACHE
 
-#: The code of each tensor that was read from stored state, since it is soon stored again.
 _codes = WeakTensorKeyDictionary()
 
 
@@ -23,14 +22,15 @@ def write_palette(writer: Writer, tensor: Tensor) -> None:
     writer.blob(_codes.get(tensor) or _code(tensor))
 
 
-def read_palette(reader: Reader, shape: tuple[int, ...], stored: bool) -> Tensor:
+def read_palette(reader: Reader, shape: tuple[int, ...], keep_code: bool) -> Tensor:
+    """For state that is soon stored again, `keep_code` trades a byte an entry for that time."""
     reader = Reader(code := reader.blob())
     if (count := reader.number()) > 1 << 16:
         raise damaged("a palette is too long")
     palette = reader.raw(count, np.dtype("<i2"))
     indices = reader.raw(math.prod(shape), np.dtype("u1" if count <= 256 else "<u2"))
     tensor = from_bits(_looked_up(palette, indices), torch.bfloat16, shape)
-    if stored:
+    if keep_code:
         _codes[tensor] = bytes(code)
     return tensor
 
