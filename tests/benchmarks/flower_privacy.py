@@ -81,7 +81,7 @@ def run(task, mechanism, noise, options):
     )
     grid.sent = deque(maxlen=0)
     options = options | {"num-server-rounds": experiment.rounds, "fedahp-seed": task.seed}
-    strategy = FedAHPStrategy(strategy, run_config=options)
+    strategy = FedAHPStrategy(strategy, model, task.example_inputs, options)
     np.random.seed(task.seed)
     SecureApp(workflow=workflow).serve(grid, strategy, experiment.rounds)
     totals = strategy.server and strategy.server.totals

@@ -33,7 +33,7 @@ _MAX_GROWTH, _MEMORY, _USUAL_ROUNDS = 4, 0.5, 20
 _MAX_EXCESS = 5
 #: A matrix that is this long, and so many times its breadth, may have a line for each feature.
 _MANY_FEATURES, _LOPSIDED = 1000, 8
-_TINY = 1e-30
+_GRID_STEP, _TINY = 1 / 3, 1e-30
 
 
 class Summed:
@@ -184,8 +184,10 @@ class _Tensor:
 
 
 def _on_grid(run: Run, name: str, old: Tensor, new: Tensor) -> Quantised:
-    """On a step of the update's size, or of its faint rows': beside the uploads, that is cheap."""
+    """On a step below the update's size, or its faint rows': beside the uploads, that is cheap."""
     update, model = real(new - old), run.quantised
     size = sparse.faint_size(update, 0) if update.dim() > 1 else typical_size(update)
-    step = size * compression(run) or (model.grid[name].step if name in model.grid else 0)
+    step = _GRID_STEP * size * compression(run) or (
+        model.grid[name].step if name in model.grid else 0
+    )
     return round_to_grid(real(new - model.under_grid(name)), model.grid.get(name), step)
