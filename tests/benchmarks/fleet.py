@@ -35,6 +35,7 @@ FLEETS = {
 }
 ANSWERS = {
     "fedavg": {"method": "fedavg"},
+    "longer": {"method": "fedavg"},  # for as many rounds as the others
     "adaprunefl": {"method": "adaprunefl"},
     "codec": {},
     "drop": {},

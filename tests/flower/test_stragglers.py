@@ -106,12 +106,12 @@ def test_a_slow_node_that_uses_the_budget_takes_fewer_steps(api, clock):
 
     def work(client, *_):
         steps[client].append(sum(1 for _ in ahp.budgeted(range(20))))
-        clock.now += (1, 1, 5)[client] * steps[client][-1] / 20
+        clock.now += (1, 1, 10)[client] * steps[client][-1] / 20
 
     app = api(spy=work)
     grid = Network([app.client([fedahp_mod])] * 3, clock, lambda *_: 4)
     outcome = app.run(grid, {"fedahp-stragglers": True}, 3)
-    assert steps == [[20] * 3, [20] * 3, [20, 4, 4]]
+    assert steps == [[20] * 3, [20] * 3, [20, 8, 8]]  # as long as the host's delay
     assert score(outcome.strategy.model)["loss"] < score(mlp())["loss"]
 
 

@@ -79,7 +79,10 @@ class Planner:
             return 0.0
         whole = self.seconds(speed, plan)
         training = whole - self.seconds(speed, Plan(0, plan.ratios))
-        return min(whole, speed.delay + training / (1 - _MESSAGE_SHARE))
+        # Each round costs the host's delay, so training for less than that saves little.
+        return speed.delay + max(
+            min(whole - speed.delay, training / (1 - _MESSAGE_SHARE)), speed.delay
+        )
 
     def _fit(self, speed: Speed, deadline: float, least: Plan, most: Plan) -> Plan:
         room = deadline - speed.delay
