@@ -21,6 +21,8 @@ from fedahp_plugins.values import State
 #: Each step leaves this share of the work.
 _STEP = 0.8
 _MIN_GAIN = 0.02
+#: With more than this many tolerances still to be gained, a cut may cost less in proportion.
+_NEARLY_DONE = 10
 
 
 class TrendPruning:
@@ -77,25 +79,31 @@ def _cut_what_is_not_missed(run: Run, state: State) -> bool:
     if run.evaluate is None or len(run.scores) < 2 * state.get("tried", 0):
         return False
     state["tried"] = len(run.scores)
-    best, spent, now = None, 0.0, None
+    best, spent, now, rise = None, 0.0, None, _rise_to_come(run, Trend.fit(run.scores))
     for widths in steps(run):
         now = run.score() if now is None else now
         score = run.score(widths=widths)
         if now is None or score is None:
             break
-        if state.get("spent", 0) + max(spent, abs(score - now)) > tolerance(now):
+        # A channel that matters a little now will matter more once the rest has been learned.
+        cost = abs(score - now) * max(rise / (_NEARLY_DONE * tolerance(now) or math.inf), 1)
+        if state.get("spent", 0) + max(spent, cost) > tolerance(now):
             break
-        best, spent = widths, max(spent, abs(score - now))
+        best, spent = widths, max(spent, cost)
     if best is None or not run.narrow(best):
         return False
     state["spent"] = state.get("spent", 0) + spent
     return True
 
 
+def _rise_to_come(run: Run, trend: Trend) -> float:
+    end = run.config.num_rounds or 2 * run.round
+    return float((trend.at([end]) - trend.at([run.round])).max())
+
+
 def _cut_on_a_plateau(run: Run, state: State) -> str | None:
     trend, level = Trend.fit(run.scores), run.scores[-1][1]
-    rest = trend.at([run.config.num_rounds or 2 * run.round]) - trend.at([run.round])
-    if rest.max() >= run.config.r_stab * abs(level):
+    if _rise_to_come(run, trend) >= run.config.r_stab * abs(level):
         return "the score is still rising, and would miss the channels"
     if trend.scatter / math.sqrt(run.config.guard_rounds) > tolerance(level):
         return "the score is too noisy to tell what a prune costs"

@@ -31,7 +31,8 @@ class Row(NamedTuple):
     #: From the job, a seed, the data's folder and options, to a score and a saving.
     run: Callable
     seeds: tuple[int, ...] = (20, 21, 22)
-    start: str = "seed"
+    #: Under "held", both methods train from the same weights, which makes a comparison closer.
+    start: str = "held"
     is_loss: bool = False
     #: Too long for the hour that the others take together.
     long: bool = False
@@ -44,7 +45,7 @@ def run_workload(name, seed, folder, **options):
     return 100 * summary.accuracy, summary.saving
 
 
-WORKLOAD = partial(Row, "workloads", run=run_workload)
+WORKLOAD = partial(Row, "workloads", run=run_workload, start="seed")
 ROWS = [
     WORKLOAD("wide"),
     WORKLOAD("fashion", seeds=(0, 1, 2)),
@@ -53,11 +54,11 @@ ROWS = [
     WORKLOAD("silos", seeds=(10, 11, 12), start="held"),
     WORKLOAD("finetune", seeds=(0,), start="held", long=True),
     WORKLOAD("resnet", seeds=(0,), long=True),
-    Row("workloads", "lora", lora.run, (20,), "held", is_loss=True),
+    Row("workloads", "lora", lora.run, (20,), is_loss=True),
     *(Row("jobs", job, hard_jobs.run, is_loss="regression" in job) for job in hard_jobs.JOBS),
     *(Row("jobs", job, other_jobs.run, is_loss=True) for job in other_jobs.QUICK),
     Row("jobs", "segmentation", other_jobs.run, (20,), is_loss=True),
-    Row("jobs", "pretrained", other_jobs.run, (20,), "held", is_loss=True, long=True),
+    Row("jobs", "pretrained", other_jobs.run, (20,), is_loss=True, long=True),
     *(Row("rules", job, flower_strategies.run, (1, 2, 3)) for job in flower_strategies.JOBS),
 ]
 

@@ -79,10 +79,15 @@ def test_channels_that_the_score_does_not_miss_go_while_it_still_rises():
     assert 50 <= width(run) < 70
 
 
+def test_channels_that_matter_a_little_stay_while_much_is_left_to_learn():
+    rising = [lambda w, n=n: 0.9 - 0.5 / n**0.5 - 0.0008 * (w < 128) for n in range(1, 11)]
+    assert follow(rising)[1] == []
+
+
 def test_cuts_that_are_each_harmless_on_the_spot_share_one_tolerance():
     run, _ = follow([])
     for number in range(1, 34):
-        level, trained = 0.95 - 0.3 / number**0.5, width(run)
+        level, trained = 0.95 - 0.03 / number**0.5 - 0.3 * (number == 1), width(run)
         follow([lambda w, level=level, of=trained: level + 0.003 * math.log(w / of)], run)
     assert 0 < 0.003 * math.log(128 / width(run)) < 0.002
 
