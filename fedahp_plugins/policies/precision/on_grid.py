@@ -28,7 +28,7 @@ _SIZE_POWER = 0.3
 #: The share of an update that may ask for what the grid holds back, and how hard the step reacts.
 _BUDGET, _GAIN = 0.4, 0.25
 #: A sparse tensor's step, as a multiple of the RMS of its faint lines.
-_SPARSE = 2.0
+_SPARSE = 2.5
 #: The noise in the mean update, for each step that the grid is wider than that update.
 _UPLOAD_NOISE, _MAX_UPLOAD_NOISE = 0.3, 8
 #: So much is harmless even in a tensor that starts at zero.

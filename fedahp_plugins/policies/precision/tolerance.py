@@ -12,9 +12,8 @@ from fedahp_plugins import Run
 from fedahp_plugins.policies.precision.measure import Change
 from fedahp_plugins.values import State
 
-#: Repairs may take a whole mean update where a client's own update has this many times its energy.
-#: Below that, the budget falls faster than in proportion: small cohorts bear less.
-_FULL_AT, _POWER, _LEAST = 16, 1.5, 0.06
+#: Repairs may take this share of a client's update, and at most about one whole mean update.
+_OF_A_CLIENT = 0.06
 _MEMORY = 0.7
 
 
@@ -28,4 +27,4 @@ def tolerance(state: State, changes: Sequence[Change], cohort: int) -> float:
     spread = sum(c.slot.size * cohort * c.cohort.leverage / c.cohort.signal for c in changes)
     spread /= sum(change.slot.size for change in changes)
     state["spread"] = _MEMORY * state.get("spread", spread) + (1 - _MEMORY) * spread
-    return round(min(max((float(state["spread"]) / _FULL_AT) ** _POWER, _LEAST), 1), 2)
+    return round(min(_OF_A_CLIENT * max(float(state["spread"]), 1), 1), 2)
