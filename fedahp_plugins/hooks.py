@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 PROJECT = "fedahp"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator for a plugin's hooks."""
 
 
 @hookspec

@@ -48,6 +48,7 @@ class RoundReport:
 
     @property
     def accuracy(self) -> float | None:
+        """The metric whose name says that it is an accuracy, if there is one."""
         name = best_known(name for name in self.metrics if "acc" in name.lower())
         return self.metrics[name] if name else None
 
@@ -91,6 +92,7 @@ class Totals:
 
     @property
     def saving(self) -> float:
+        """As `RoundReport.saving`."""
         return self.bytes_float32 / max(self.bytes_up + self.bytes_down, 1)
 
     def __str__(self) -> str:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedahp_plugins.structure.channels import Kept
 
 ClientId = str | int
+"""A client's name. 7 and "7" are one client."""
 Purpose = Literal["train", "evaluate"]
 #: A plugin's own memory on one side. It is saved with the server or the client.
 State = dict[str, Any]

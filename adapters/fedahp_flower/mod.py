@@ -101,3 +101,4 @@ def _misplaced() -> str | None:
 
 
 fedahp_mod = FedAHPMod()
+"""The mod for a ClientApp: `ClientApp(mods=[fedahp_mod])`."""

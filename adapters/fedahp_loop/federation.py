@@ -61,6 +61,7 @@ class Federation:
 
     @property
     def model(self) -> Any:
+        """As `Server.model`."""
         return self.server.model
 
     def site_model(self, client_id: ClientId) -> Any:
@@ -97,9 +98,11 @@ class Federation:
             raise
 
     def prune(self, ratio: float) -> bool:
+        """As `Server.prune`."""
         return self.server.prune(ratio)
 
     def finish(self) -> Any:
+        """The final model, of the kind that was given."""
         return self.server.finish()
 
     def _evaluate(self, evaluate: Callable[[Any], Any], shared: Any) -> Any:

@@ -297,6 +297,7 @@ class Client:
         return header.seal()
 
     def revise(self, revision: bytes) -> None:
+        """Take this client's part of what `Server.revise` gave, before `send`."""
         held, _ = self._open("train")
         header, _ = RevisionHeader.unseal(revision)
         if (header.run, header.round) != (held.header.run, held.header.round):

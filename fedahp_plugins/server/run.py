@@ -55,6 +55,8 @@ class Progress:
 
 
 class Run:
+    """What a server-side hook gets as `run`. The `Server` makes it."""
+
     def __init__(self, shared: SharedModel, config: Config, plugins: Plugins) -> None:
         self.config = config
         self._shared, self._plugins = shared, plugins

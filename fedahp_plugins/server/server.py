@@ -91,6 +91,7 @@ class Server:
 
     @property
     def totals(self) -> Totals:
+        """The rounds, uploads and bytes so far."""
         return Totals(**self.run.progress.totals)
 
     def greet(self, client_id: ClientId, greeting: bytes) -> None:
@@ -105,6 +106,7 @@ class Server:
         self.run.traffic.up += len(greeting)
 
     def begin_round(self, client_ids: Iterable[ClientId]) -> None:
+        """Open a round for this cohort."""
         self._require_between_rounds("begin_round")
         cohort = _cohort_of(client_ids)
         self.run.progress.round += 1

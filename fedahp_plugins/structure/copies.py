@@ -20,6 +20,7 @@ _WRAPPERS = {
 
 
 def copy_model(model: nn.Module, share_parameters: bool = False) -> nn.Module:
+    """A deep copy, also of a model that `copy.deepcopy` refuses for its computed tensors."""
     # `weight_norm` and cached activations leave computed tensors on a module.
     memo: dict[int, Any] = {
         id(value): value.detach()

@@ -281,7 +281,7 @@ def test_a_large_models_way_of_saving_memory_gives_the_same_weights(method, monk
     usual = trained()
     monkeypatch.setattr("fedahp_plugins.codec.heap._LARGE_MODEL", 0)
     monkeypatch.setattr("fedahp_plugins.codec.rotated.CHUNK", 512)
-    monkeypatch.setattr("fedahp_plugins.codec.grid.CHUNK", 512)
+    monkeypatch.setattr("fedahp_plugins.codec.grid.IN_CACHE", 512)
     support.assert_same(trained(), usual)
 
 
