@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from fedahp_plugins.codec.factors import Factors
     from fedahp_plugins.codec.layout import Layout, Tensors
     from fedahp_plugins.codec.subspace import Move, Subspace
     from fedahp_plugins.codec.tensors import Quantised
@@ -164,3 +165,5 @@ class Publication:
     #: For the report.
     noise: float | None = None
     noise_cost: float | None = None
+    #: For a tensor in `grid`: a low-rank part of that offset, which `grid` then leaves out.
+    factors: dict[str, Factors] = field(default_factory=dict)

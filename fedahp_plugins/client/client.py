@@ -20,6 +20,7 @@ from fedahp_plugins.client.vectors import vector_of
 from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import Arrays, Form, as_tensors
 from fedahp_plugins.codec.difference import Known, LacksStart, read_model, write_model
+from fedahp_plugins.codec.factors import Factors
 from fedahp_plugins.codec.layout import Layout, Tensors, require_keys
 from fedahp_plugins.codec.lazy import made, peek
 from fedahp_plugins.codec.model import QuantisedModel
@@ -321,6 +322,8 @@ class Client:
         state["remembered"], state["companions"] = held.remembered, self._companions
         state["names"] = layouts.pack_names(self.layout)
         state["selection"] = layouts.pack_selection(self.layout)
+        if held.model.factors:
+            state["factors"] = {name: own.dump() for name, own in held.model.factors.items()}
         own = self._start.keys() & own_start(held.model)
         body = write_model(held.model, Known(start=own), held.header.coded, hurry=True)
         return seal(Kind.CLIENT_STATE, state, layouts.padded(body, self.layout, own))
@@ -344,6 +347,7 @@ class Client:
                     model = QuantisedModel(layout, old_model(body, layout))
                 else:
                     model = read_model(body, layout, QuantisedModel(layout), client._start)
+                model.factors.update({n: Factors(*f) for n, f in state.get("factors", {}).items()})
                 remembered, budget = bool(state["remembered"]), Budget(*state.get("budget", ()))
                 client._held = _Held(header, model, state["arrival"], remembered, budget)
                 client._companions = dict(state.get("companions", {}))
@@ -417,7 +421,9 @@ class Client:
 
 
 def _bare(header: DownloadHeader) -> DownloadHeader:
-    return replace(header, names=None, selection=None, moves=[], tensors={}, local=None)
+    return replace(
+        header, names=None, selection=None, moves=[], tensors={}, local=None, factors=None
+    )
 
 
 def _weights_of(weights: Any) -> Any:

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from fedahp_plugins.codec.difference import read_model
+from fedahp_plugins.codec.factors import moved, unpack_factors
 from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.model import QuantisedModel, same
 from fedahp_plugins.codec.tensors import Quantised
@@ -36,6 +37,8 @@ def read_download(
         if header.selection is not None:
             layout = layouts.unpack_selection(header.selection, layout)
         model = read_model(body, layout, held, start)
+        known = moved(held.factors, held.layout, layout)
+        model.factors.update(unpack_factors(header.factors, layout, known))
         model.walk.update(replay(model.walk, header.moves, layout, header.seed))
     _share(header.run, model)
     return model

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import chain
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from fedahp_plugins.codec.model import QuantisedModel
 from fedahp_plugins.codec.packing import pack, unpack
 from fedahp_plugins.codec.palette import read_palette, write_palette
 from fedahp_plugins.codec.start import checksum, draw
+from fedahp_plugins.codec.statistics import pairs, precisions, read_statistics, write_statistics
 from fedahp_plugins.codec.tensors import Quantised
 from fedahp_plugins.errors import MessageError
 
@@ -43,6 +45,8 @@ class _Base(IntEnum):
     ABSENT = 4
     #: Known, but for positions that a prune had taken.
     GROWN = 5
+    #: A running mean or variance, as a difference from the one that the reader holds, or from none.
+    CHANGED_STATISTIC, STATISTIC = 6, 7
 
 
 class Offset(IntEnum):
@@ -63,6 +67,8 @@ class Known:
     start: Collection[str] = ()
     #: What the moves build on that it gets beside this stream; or that it gets the walk whole.
     walk: Offset = Offset.WHOLE
+    #: The running statistics that it holds.
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 def write_model(new: QuantisedModel, known: Known, coded: bool, hurry: bool = False) -> bytes:
@@ -78,7 +84,7 @@ def write_model(new: QuantisedModel, known: Known, coded: bool, hurry: bool = Fa
 
     writer.choice(hurry, 2)
     writer.choice(known.walk, 3)
-    _write_bases(writer, new, known, coded)
+    _write_bases(writer, new, known, coded, hurry)
     offsets(new.grid, known.grid)
     if known.walk == Offset.WHOLE:
         offsets(new.walk, {})
@@ -126,11 +132,20 @@ def _coding(new: QuantisedModel, slot: Slot, known: Known) -> _Base:
     return _Base.GROWN if name in known.bases else _Base.SENT
 
 
-def _write_bases(writer: Writer, new: QuantisedModel, known: Known, coded: bool) -> None:
-    codings, values = [_coding(new, slot, known) for slot in new.layout.values()], {}
-    writer.integers(np.array(codings))
-    for (name, slot), coding in zip(new.layout.items(), codings, strict=True):
-        recipe = new.recipes.get(name)
+def _write_bases(
+    writer: Writer, new: QuantisedModel, known: Known, coded: bool, hurry: bool
+) -> None:
+    codings, values = {name: _coding(new, slot, known) for name, slot in new.layout.items()}, {}
+    sent = {name: new.base[name] for name, coding in codings.items() if coding == _Base.SENT}
+    statistics, held = precisions(new.layout, sent) if coded and not hurry else {}, {}
+    for name in chain(*statistics):
+        codings[name] = _Base.STATISTIC
+        if name in known.statistics:
+            codings[name] = _Base.CHANGED_STATISTIC
+            held[name] = known.layout[name].move(known.statistics[name], new.layout[name])
+    writer.integers(np.array(list(codings.values())))
+    for name, coding in codings.items():
+        slot, recipe = new.layout[name], new.recipes.get(name)
         if coding == _Base.DRAWN:
             writer.number(len(packed := pack(recipe, single_floats=True)))
             writer.raw(np.frombuffer(packed, np.uint8), compress=False)
@@ -143,6 +158,7 @@ def _write_bases(writer: Writer, new: QuantisedModel, known: Known, coded: bool)
     for name in writer.among(values, {n for n, t in values.items() if t.dtype == torch.bfloat16}):
         write_palette(writer, values.pop(name))
     write_values(writer, list(values.values()), coded)
+    write_statistics(writer, statistics, sent, held)
 
 
 def _read_bases(
@@ -154,6 +170,7 @@ def _read_bases(
 ) -> None:
     layout, bases = new.layout, {}
     shapes: dict[str, tuple[int, ...]] = {}
+    statistics, held_statistics = [], {}
     for (name, slot), code in zip(
         layout.items(), reader.integers(len(layout)).tolist(), strict=True
     ):
@@ -165,6 +182,10 @@ def _read_bases(
                 shapes[name] = (int(_lacking(held.layout[name], slot).sum()),)
         elif coding == _Base.SENT:
             shapes[name] = slot.shape
+        elif coding in (_Base.STATISTIC, _Base.CHANGED_STATISTIC):
+            statistics.append(name)
+            if coding == _Base.CHANGED_STATISTIC:
+                held_statistics[name] = held.layout[name].move(held.base[name], slot)
         elif coding == _Base.DRAWN:
             if (length := reader.number()) > 64 + 9 * slot.full_shape[0]:
                 raise damaged("a recipe is too long")
@@ -178,6 +199,7 @@ def _read_bases(
     }
     dtypes = [layout[name].work_dtype for name in shapes]
     values |= zip(shapes, read_values(reader, list(shapes.values()), dtypes), strict=True)
+    values.update(read_statistics(reader, layout, pairs(layout, statistics), held_statistics))
     for name, slot in layout.items():
         if name in bases and name in values:
             lacking, part = _lacking(held.layout[name], slot), values[name]

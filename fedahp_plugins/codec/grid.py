@@ -59,9 +59,13 @@ def _narrow(integers: NDArray[Any], largest: float) -> NDArray[Any]:
 
 def _rounded(exact: NDArray[Any], guess: NDArray[Any], gain: float) -> NDArray[Any]:
     stretched = exact if gain == 1 else _within(exact, 1.0) * (gain - 1) + exact
-    near = guess.astype(exact.dtype, copy=False)
-    moves = np.abs(stretched - near) > _HYSTERESIS
-    rounded: NDArray[Any] = (np.rint(stretched) - near) * moves + near  # np.where is slower
+    return sticky_round(stretched, guess.astype(exact.dtype, copy=False))
+
+
+def sticky_round(exact: NDArray[Any], near: NDArray[Any]) -> NDArray[Any]:
+    """The nearest integers, or those of `near` where they are close enough."""
+    moves = np.abs(exact - near) > _HYSTERESIS
+    rounded: NDArray[Any] = (np.rint(exact) - near) * moves + near  # np.where is slower
     return rounded
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedahp_plugins.codec.factors import Factors, moved
 from fedahp_plugins.codec.layout import Layout, Tensors, as_type, real
 from fedahp_plugins.codec.lazy import Lazy
 from fedahp_plugins.codec.tensors import IN_CACHE, Quantised
@@ -30,6 +31,8 @@ class QuantisedModel:
     #: Changes since then that were made in random subspaces.
     walk: dict[str, Quantised] = field(default_factory=dict)
     recipes: dict[str, Recipe] = field(default_factory=dict)
+    #: The low-rank part of a change on a grid.
+    factors: dict[str, Factors] = field(default_factory=dict)
 
     @property
     def weights(self) -> Tensors:
@@ -38,10 +41,11 @@ class QuantisedModel:
 
     def weight(self, name: str, room: Tensor | None = None) -> Tensor:
         """A sum is made in `room`, if that has its type."""
-        return self._sum(name, self.grid, self.walk, room=room)
+        total = self._sum(name, self.grid, self.walk, room=room)
+        return self.factors[name].add_to(total) if name in self.factors else total
 
     def under_grid(self, name: str) -> Tensor:
-        """What the grid's steps are added to."""
+        """What the grid's steps and factors are added to."""
         return self._sum(name, self.walk)
 
     def _sum(self, name: str, *parts: dict[str, Quantised], room: Tensor | None = None) -> Tensor:
@@ -69,7 +73,11 @@ class QuantisedModel:
             {n: Quantised(q.step, self.layout[n].move(q.integers, layout[n])) for n, q in p.items()}
             for p in (self.grid, self.walk)
         )
-        return QuantisedModel(layout, self.layout.move(self.base, layout), grid, walk, self.recipes)
+        base, factors = (
+            self.layout.move(self.base, layout),
+            moved(self.factors, self.layout, layout),
+        )
+        return QuantisedModel(layout, base, grid, walk, self.recipes, factors)
 
     def without_trained(self) -> QuantisedModel:
         base = {n: tensor for n, tensor in self.base.items() if self.layout[n].role != "trained"}

@@ -65,10 +65,13 @@ class DownloadHeader(Header):
     tensors: dict[str, bytes] = field(default_factory=dict)
     #: With `selection`, if the model has local layers: the positions that are left in those.
     local: bytes | None = None
+    #: The low-rank parts of the tensors on a grid.
+    factors: bytes | None = None
 
     def check(self) -> None:
         super().check()
         _expect(self.local, bytes | None)
+        _expect(self.factors, bytes | None)
         _expect(self.form, int)
         _expect_keys(self.tensors)
         _expect(self.seed, int)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,13 @@ from fedahp_plugins.codec.layout import Layout, Role, Slot, Tensors, as_type, re
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.pool import can_pool, read_pool, write_pool
 from fedahp_plugins.codec.rotated import Rotations, read_rotated, write_rotated
+from fedahp_plugins.codec.statistics import (
+    pairs,
+    precisions,
+    read_statistics,
+    round_statistics,
+    write_statistics,
+)
 from fedahp_plugins.codec.subspace import Subspace, read_subspace
 from fedahp_plugins.codec.tensors import (
     MAX_VALUE,
@@ -57,11 +65,17 @@ def write_update(update: Update, received: Mapping[str, Tensor], run_seed: int) 
     for role, slots in _buffers(layout):
         values = {name: update.buffers[name].cpu() for name in slots}
         changed = {n for n, value in values.items() if not torch.equal(value, peek(received, n))}
-        sent = [values[name] for name in writer.among(slots, changed)]
-        if role == "buffer" and update.noise:
-            write_values(writer, sent, rounded=round_buffer)
+        sent = {name: values[name] for name in writer.among(slots, changed)}
+        coded = role == "buffer" and bool(update.noise)
+        rounded = round_statistics(layout, sent, received) if coded else {}
+        statistics = precisions(layout, rounded)
+        for name in writer.among(sent, {*chain(*statistics)}):
+            del sent[name]
+        write_statistics(writer, statistics, rounded, received)
+        if coded:
+            write_values(writer, list(sent.values()), rounded=round_buffer)
         else:
-            write_values(writer, sent, compress=False)
+            write_values(writer, list(sent.values()), compress=False)
     return writer.finish()
 
 
@@ -84,9 +98,13 @@ def read_update(
         with reading():
             yield from _read_deltas(reader, layout, names, masks, seeds)
             for _, slots in _buffers(layout):
-                sent = [slots[name] for name in reader.among(slots)]
+                changed = reader.among(slots)
+                statistics = pairs(layout, reader.among(changed))
+                new = dict(read_statistics(reader, layout, statistics, received))
+                sent = [slots[name] for name in changed if name not in new]
                 values = read_values(reader, [s.shape for s in sent], [s.work_dtype for s in sent])
-                new = {s.name: _usable(s, value) for s, value in zip(sent, values, strict=True)}
+                new.update(zip((slot.name for slot in sent), values, strict=True))
+                new = {name: _usable(slots[name], value) for name, value in new.items()}
                 yield from ((n, new[n] if n in new else peek(received, n)) for n in slots)
 
     return names, entries()

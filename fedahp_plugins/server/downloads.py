@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from fedahp_plugins.codec.batches import restore_quantised, store_quantised
 from fedahp_plugins.codec.difference import Known, Offset, write_model
 from fedahp_plugins.codec.entropy import Reader, Writer
-from fedahp_plugins.codec.layout import Layout
+from fedahp_plugins.codec.factors import Factors, moved, pack_factors
+from fedahp_plugins.codec.layout import Layout, Tensors
 from fedahp_plugins.codec.model import QuantisedModel
+from fedahp_plugins.codec.statistics import pairs
 from fedahp_plugins.codec.tensors import Quantised
 from fedahp_plugins.protocol.layouts import (
     entries,
@@ -44,12 +46,20 @@ class Parcel:
     selection: bytes | None
     moves: list[list[Any]]
     body: bytes
+    factors: bytes | None
 
 
-class _PastGrid(NamedTuple):
+class _Past(NamedTuple):
     layout: Layout
     names: list[str]
     coded: bytes
+    factors: dict[str, Factors]
+    statistics: Tensors
+
+    @property
+    def size(self) -> int:
+        tensors = [side for own in self.factors.values() for side in (own.left, own.right)]
+        return len(self.coded) + sum(t.nbytes for t in (*tensors, *self.statistics.values()))
 
 
 class Downloads:
@@ -64,7 +74,7 @@ class Downloads:
         #: Clients that were sent a model from nothing, and have not answered: they may lack it.
         self._doubted: set[str] = set()
         self._budget = max(_MIN_HISTORY_BYTES, 2 * entries(shared.whole))
-        self._history: dict[int, _PastGrid] = {}
+        self._history: dict[int, _Past] = {}
         self._parcels: dict[tuple[Holding | None, Holding, bool, Names], Parcel] = {}
 
     def greet(self, client: str, checksums: set[int]) -> None:
@@ -139,7 +149,8 @@ class Downloads:
             walk, moves = self._moves(new, target, None)
             body = write_model(new, Known(start=start, walk=walk), shared.coded)
             body = padded(body, new.layout, start & new.recipes.keys())
-            return Parcel(None, pack_names(new.layout), target.selection, moves, body)
+            factors = pack_factors(new.layout, new.factors, {})
+            return Parcel(None, pack_names(new.layout), target.selection, moves, body, factors)
         layout, since = unpack_selection(held.selection, shared.whole), shared.version.since
         bases = {
             name
@@ -149,9 +160,14 @@ class Downloads:
         }
         covered = all(layout[name].covers(new.layout[name]) for name in new.walk)
         walk, moves = self._moves(new, target, held.version if covered else None)
-        known = Known(layout, bases, self._grid_at(held.version, layout), start, walk)
+        past = self._history.get(held.version) or _Past(layout, [], b"", {}, {})
+        statistics = past.layout.move(past.statistics, layout)
+        known = Known(layout, bases, _grid_of(past, layout), start, walk, statistics)
+        held_factors = moved(moved(past.factors, past.layout, layout), layout, new.layout)
+        factors = pack_factors(new.layout, new.factors, held_factors)
         selection = None if held.selection == target.selection else target.selection
-        return Parcel(held.version, None, selection, moves, write_model(new, known, shared.coded))
+        body = write_model(new, known, shared.coded)
+        return Parcel(held.version, None, selection, moves, body, factors)
 
     def _moves(
         self, new: QuantisedModel, target: Holding, held: int | None
@@ -171,28 +187,30 @@ class Downloads:
             for e in log
         ]
 
-    def _grid_at(self, version: int, layout: Layout) -> dict[str, Quantised]:
-        past = self._history.get(version)
-        if past is None:
-            return {}
-        slots = [past.layout[name] for name in past.names]
-        offsets = restore_quantised(Reader(past.coded), [slot.real_shape for slot in slots])
-        return {
-            slot.name: Quantised(offset.step, slot.move(offset.integers, layout[slot.name]))
-            for slot, offset in zip(slots, offsets, strict=True)
-        }
-
     def _remember(self) -> None:
         version, writer = self._shared.version, Writer()
-        store_quantised(writer, list(version.quantised.grid.values()))
-        names = list(version.quantised.grid)
-        self._history[version.number] = _PastGrid(version.layout, names, writer.finish())
+        model, layout = version.quantised, version.layout
+        store_quantised(writer, list(model.grid.values()))
+        statistics = {n: model.base[n] for pair in pairs(layout, layout) for n in pair}
+        past = _Past(layout, list(model.grid), writer.finish(), model.factors, statistics)
+        self._history[version.number] = past
         self.drop_parcels()
         while len(self._history) > 1 and (
             len(self._history) > _MAX_VERSIONS
-            or sum(len(past.coded) for past in self._history.values()) > self._budget
+            or sum(past.size for past in self._history.values()) > self._budget
         ):
             del self._history[next(iter(self._history))]
+
+
+def _grid_of(past: _Past, layout: Layout) -> dict[str, Quantised]:
+    slots = [past.layout[name] for name in past.names]
+    if not slots:
+        return {}
+    offsets = restore_quantised(Reader(past.coded), [slot.real_shape for slot in slots])
+    return {
+        slot.name: Quantised(offset.step, slot.move(offset.integers, layout[slot.name]))
+        for slot, offset in zip(slots, offsets, strict=True)
+    }
 
 
 def _renamed(by_client: dict[str, Any], successors: Mapping[str, str]) -> dict[str, Any]:

@@ -234,6 +234,7 @@ class Exchanges:
             moves=parcel.moves,
             tensors=self._coded_tensors(plan, target, addressee),
             local=None if parcel.selection is None else self._local_selection(plan),
+            factors=parcel.factors,
         )
         try:
             return header.seal(parcel.body)

@@ -298,7 +298,7 @@ class Server:
             weights = aggregation.weights = _checked(aggregation)
             heap.trim(run.layout)
             publication = self._plugins.call("on_publish", run=run, aggregation=aggregation)
-            run.publication = replace(publication or Publication(), grid={}, moves={})
+            run.publication = replace(publication or Publication(), grid={}, moves={}, factors={})
             self._shared.publish(weights, publication or Publication(), run.round)
 
     def _score(self, evaluate: Evaluate | None) -> None:

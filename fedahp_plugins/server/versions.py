@@ -9,12 +9,15 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fedahp_plugins.codec import heap
+from fedahp_plugins.codec.factors import Factors, moved
 from fedahp_plugins.codec.grid import regrid
 from fedahp_plugins.codec.layout import Layout, Tensors, require_keys
 from fedahp_plugins.codec.lazy import Remade, peek
 from fedahp_plugins.codec.model import QuantisedModel, same
+from fedahp_plugins.codec.statistics import round_statistics
 from fedahp_plugins.codec.subspace import advance, write_moves
 from fedahp_plugins.codec.tensors import Quantised, narrow, round_buffer, round_step, typical_size
 from fedahp_plugins.protocol.layouts import pack_selection, unpack_selection
@@ -75,7 +78,8 @@ class Version:
         old, layout, number = self.quantised, self.layout, self.number + 1
         weights, since = dict(weights), dict(self.since)
         parts = dict(old.base), old.grid | publication.grid, dict(old.walk), dict(old.recipes)
-        new = QuantisedModel(layout, *parts)
+        factors = {name: own for name, own in old.factors.items() if name not in publication.grid}
+        new = QuantisedModel(layout, *parts, factors | publication.factors)
         changed = publication.grid.keys() | publication.moves.keys()
         for name, slot in heap.trimming(layout.items(), layout):
             if name in publication.moves:
@@ -88,9 +92,12 @@ class Version:
             elif name not in changed and not same(weights[name], peek(self.weights, name)):
                 value = weights[name].to(slot.work_dtype)
                 new.base[name] = round_buffer(value) if coded and slot.role == "buffer" else value
-                for part in new.grid, new.walk, new.recipes:
+                for part in new.grid, new.walk, new.recipes, new.factors:
                     part.pop(name, None)
                 since[name] = number
+        if coded:
+            fresh = {name: new.base[name] for name, at in since.items() if at == number}
+            new.base.update(round_statistics(layout, fresh, old.base))
         version = replace(self, number=number, exact=weights, quantised=new, since=since)
         if old.walk.keys() - new.walk.keys():
             return replace(version, log=(), logged_after=number)
@@ -120,13 +127,20 @@ class Version:
             return offsets
 
         then = fill.quantised
+        # Their factors are not ours, so the grid takes over what they gave the new channels.
+        their_grid = then.grid | {
+            name: _on_step(own.add_to(then.grid[name].values()), old.grid[name].step)
+            for name, own in then.factors.items()
+            if name in old.grid
+        }
         base = {
             name: self.layout[name].move(tensor, layout[name], then.base[name].to(tensor))
             for name, tensor in old.base.items()
         }
         # While the log is complete, the walk is what it adds up to, so clients can go on using it.
         walk = filled(old.walk, then.walk) if self.logged_after else self._replayed(layout, seed)
-        quantised = QuantisedModel(layout, base, filled(old.grid, then.grid), walk, old.recipes)
+        grid, factors = filled(old.grid, their_grid), moved(old.factors, self.layout, layout)
+        quantised = QuantisedModel(layout, base, grid, walk, old.recipes, factors)
         version = replace(version, quantised=quantised)
         return replace(version, log=(), logged_after=number) if self.logged_after else version
 
@@ -171,6 +185,7 @@ class Version:
             "offsets": {name: [q.step, q.integers] for name, q in model.grid.items()},
             "walk": {name: [q.step, q.integers] for name, q in model.walk.items()},
             "recipes": model.recipes,
+            "factors": {name: own.dump() for name, own in model.factors.items()},
             "since": self.since,
             "pristine": self.pristine,
             "log": [self.log, self.logged_after, self.branched_at],
@@ -190,7 +205,8 @@ class Version:
         base = weights | whole.move(unchanged, layout) | data["values"]
         require_keys(layout, base)
         layout.check_shapes(base | weights)
-        quantised = QuantisedModel(layout, base, grid, walk, data.get("recipes", {}))
+        factors = {name: Factors(*fields) for name, fields in data.get("factors", {}).items()}
+        quantised = QuantisedModel(layout, base, grid, walk, data.get("recipes", {}), factors)
         log, logged_after, branched_at = data.get("log", [(), 0, 0])
         version = cls(data["number"], data["kept"], weights, quantised, since)
         return replace(
@@ -211,3 +227,7 @@ class Version:
         while sum(len(logged.moves) for logged in log) > room:
             log, after = log[1:], log[0].version
         return replace(self, log=log, logged_after=after)
+
+
+def _on_step(values: Tensor, step: float) -> Quantised:
+    return Quantised(step, narrow((values / step).round_().clamp_(-1e9, 1e9)))

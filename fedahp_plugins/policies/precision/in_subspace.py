@@ -19,7 +19,7 @@ _BUDGET = 1.1
 #: The noise that uploads add to the mean coordinates.
 UPLOAD_NOISE = 0.3
 #: In a smaller tensor, chance hides what training undoes.
-_MIN_SIZE = 1 << 12
+MIN_SIZE = 1 << 12
 _MAX_GROWTH = 4
 
 
@@ -53,7 +53,7 @@ class InSubspace:
     def _enter(self, aggregation: Aggregation) -> tuple[Subspace, Tensor] | None:
         """These uploads were whole, and the server projects their mean."""
         run, slot = self._run, self._change.slot
-        if self._size < _MIN_SIZE or "sparse" in self._state or slot.name in run.quantised.walk:
+        if self._size < MIN_SIZE or "sparse" in self._state or slot.name in run.quantised.walk:
             return None
         noise = self._noise()
         if self._width(noise, UPLOAD_NOISE) is None:
@@ -70,7 +70,7 @@ class InSubspace:
     def _noise(self) -> float:
         """For one round, as a multiple of the update's energy."""
         room = pile.room(self._run, self._change, self._state)
-        return min(self._coarseness * _BUDGET / probe.undone(self._state, self._size), room)
+        return min(noise_for(self._coarseness, self._state, self._size), room)
 
     def _width(self, noise: float, upload_noise: float) -> int | None:
         """The dimension at which a round adds this much noise; None if the grid is cheaper."""
@@ -81,6 +81,11 @@ class InSubspace:
             ratio > 1 and (_bits(probe.rounding(noise)) * self._missed + up) / ratio < self._bits
         )
         return probe.rounded_width(self._size, ratio) if cheaper else None
+
+
+def noise_for(coarseness: float, state: State, size: int) -> float:
+    """What would use up the budget for repairs."""
+    return coarseness * _BUDGET / probe.undone(state, size)
 
 
 def _bits(noise: float) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,9 +28,12 @@ class Change:
 
 
 def changes(
-    run: Run, aggregation: Aggregation, levels: Mapping[str, int], usual_weight: float | None
+    run: Run,
+    aggregation: Aggregation,
+    levels: Sequence[Mapping[str, int]],
+    usual_weight: float | None,
 ) -> list[Change]:
-    """Of the tensors to quantise. The others travel as they are, or not at all."""
+    """Of the tensors to quantise, given each upload's levels. The others travel as they are."""
     weights, found = [receipt.num_examples for receipt in aggregation.receipts], []
     for slot in run.layout.with_role("trained", "frozen"):
         name = slot.name
@@ -44,7 +47,10 @@ def changes(
         else:
             step, moved = _energy_and_share_moved(new - old)
             mean = step if averaged else energy(aggregation.mean[name] - old)
-        noises = [client_noise(levels[name], usual_weight, weight) for weight in weights]
+        noises = [
+            client_noise(own[name], usual_weight, weight)
+            for own, weight in zip(levels, weights, strict=True)
+        ]
         mean /= run.config.eta**2
         cohort = Cohort.of(mean, aggregation.energies.get(name, {}), weights, noises)
         if step and mean and cohort.leverage:

@@ -8,20 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedahp_plugins import Aggregation, Run
+from fedahp_plugins.codec.factoring import can_factor, refit
+from fedahp_plugins.codec.factors import Factors
 from fedahp_plugins.codec.grid import round_to_grid
 from fedahp_plugins.codec.layout import as_type, real
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.tensors import Quantised, sample_stride, typical_size
 from fedahp_plugins.policies.precision import pile
-from fedahp_plugins.policies.precision.measure import Change
+from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.sparse import faint_size
 from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: The coarsest step, as a multiple of the RMS of all that the tensor has learned so far.
 _COARSEST = 2.2
+#: Factors take what matters most, and at little cost. So they are finer, and the rest coarser.
+_OF_FACTORS, _BESIDE_FACTORS = 0.5, 4
 #: Below this size a tensor costs little and each entry counts, so it is finer.
 _LARGE_TENSOR = 16_000
 _SIZE_POWER = 0.3
@@ -29,8 +34,9 @@ _SIZE_POWER = 0.3
 _BUDGET, _GAIN = 0.4, 0.25
 #: A sparse tensor's step, as a multiple of the RMS of its faint lines.
 _SPARSE = 2.5
-#: The noise in the mean update, for each step that the grid is wider than that update.
-_UPLOAD_NOISE, _MAX_UPLOAD_NOISE = 0.3, 8
+#: The noise in the mean update, for each step that the grid is wider than that update, and at most.
+#: It hides the weaker directions from the factors.
+_UPLOADS, _UPLOADS_WITH_FACTORS = (0.3, 8), (0.15, 2.5)
 #: So much is harmless even in a tensor that starts at zero.
 _ALWAYS_ROOM = 0.1
 #: Measurements are averaged over so many rounds, or this part of the run so far.
@@ -41,7 +47,7 @@ _SURE = 3.5
 
 def on_grid(
     run: Run, aggregation: Aggregation, change: Change, state: State, coarseness: float
-) -> Quantised:
+) -> tuple[Quantised, Factors | None]:
     name, model = change.slot.name, run.quantised
     old = as_type(peek(aggregation.previous, name), change.slot.sum_dtype)
     new = as_type(aggregation.weights[name], change.slot.sum_dtype)
@@ -66,12 +72,31 @@ def on_grid(
         coarsest = _SPARSE * faint_size(learned, state["sparse"])
     else:
         coarsest = _COARSEST * smallness(learned.numel()) * typical_size(learned)
-    offset = round_to_grid(learned, model.grid.get(name), factor * coarseness * coarsest)
+    step = factor * coarseness * coarsest
+    if step and "sparse" not in state and can_factor(change.slot):
+        offset, factors = _with_factors(run, name, learned, step, factor * coarsest)
+    else:
+        offset, factors = round_to_grid(learned, model.grid.get(name), step), None
     # A grid adds error in proportion to its step over the update's size, and uploads add a part.
     room = max(pile.room(run, change, state), _ALWAYS_ROOM)
-    most = min(_MAX_UPLOAD_NOISE * compression(run), room)
-    state["noise"] = min(_UPLOAD_NOISE * offset.step / update_size, most)
-    return offset
+    share, most = _UPLOADS_WITH_FACTORS if factors else _UPLOADS
+    state["noise"] = min(share * offset.step / update_size, most * compression(run), room)
+    return offset, factors
+
+
+def _with_factors(
+    run: Run, name: str, learned: Tensor, step: float, coarsest: float
+) -> tuple[Quantised, Factors | None]:
+    """The grid passes its `coarsest` step only as far as the factors leave it less to hold."""
+    held, old = run.quantised.grid.get(name), run.quantised.factors.get(name)
+    rest = held.values(learned.dtype).neg_().add_(learned) if held else learned.clone()
+    factors = refit(rest, old, _OF_FACTORS * step, run.round)
+    del rest
+    if factors:
+        whole = energy(learned)
+        left = energy(factors.add_to(learned, -1)) or whole
+        step = min(_BESIDE_FACTORS * step, max(coarsest * whole / left, step))
+    return round_to_grid(learned, held, step), factors
 
 
 def smallness(size: int) -> float:
@@ -79,9 +104,9 @@ def smallness(size: int) -> float:
     return factor
 
 
-def bits(coarseness: float) -> float:
-    """About what an entry costs in an exchange."""
-    return 0.4 / coarseness
+def bits(coarseness: float, missed: float) -> float:
+    """About what an entry costs in an exchange, for a client that `missed` so many rounds."""
+    return 0.2 * min(missed, 2) / coarseness
 
 
 def _smoothed(state: State, key: str, value: float, span: float) -> float:

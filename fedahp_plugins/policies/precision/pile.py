@@ -6,6 +6,7 @@ No update shows that, but unseen inputs do. So the pile is kept in proportion to
 from __future__ import annotations
 
 from fedahp_plugins import Run
+from fedahp_plugins.codec.layout import Slot
 from fedahp_plugins.codec.lazy import peek
 from fedahp_plugins.codec.start import recipe_for
 from fedahp_plugins.policies.precision.measure import Change, energy
@@ -21,11 +22,17 @@ _SHORTEST_RUN = 20
 
 def room(run: Run, change: Change, state: State) -> float:
     """The noise that this round may add, as a multiple of its update's energy."""
-    name, most = change.slot.name, _WHEN_NORMALISED if run.layout.with_role("buffer") else 1
-    if "pile" not in state:
-        start = run.quantised.base[name]
-        share = _OF_RANDOM if recipe_for(start) else _OF_TRAINED
-        state["pile"] = min(share, most) * energy(start.to(change.slot.sum_dtype))
+    name = change.slot.name
     learned = energy(peek(run.weights, name) - run.quantised.base[name]) + change.energy
+    return energy_allowed(run, change.slot, state, learned) / change.energy
+
+
+def energy_allowed(run: Run, slot: Slot, state: State, learned: float = 0.0) -> float:
+    """As an energy."""
+    if "pile" not in state:
+        start = run.quantised.base[slot.name]
+        share = _OF_RANDOM if recipe_for(start) else _OF_TRAINED
+        most = _WHEN_NORMALISED if run.layout.with_role("buffer") else 1
+        state["pile"] = min(share, most) * energy(start.to(slot.sum_dtype))
     pile: float = compression(run) * (state["pile"] + _OF_LEARNED * learned)
-    return pile / max(run.round, _SHORTEST_RUN) / change.energy
+    return pile / max(run.round, _SHORTEST_RUN)

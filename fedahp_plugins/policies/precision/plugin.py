@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections import ChainMap
 from typing import Any
 
 from torch import Tensor
 
-from fedahp_plugins import Aggregation, Broadcast, Publication, Run, Update, hookimpl
+from fedahp_plugins import Aggregation, Broadcast, Publication, Receipt, Run, Update, hookimpl
 from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import is_positive
 from fedahp_plugins.codec.layout import Layout, Slot, Tensors, real
 from fedahp_plugins.codec.lazy import peek
-from fedahp_plugins.policies.precision import fleet, in_subspace, on_grid, rules, sparse, tolerance
+from fedahp_plugins.policies.precision import (
+    first_round,
+    fleet,
+    in_subspace,
+    on_grid,
+    rules,
+    sparse,
+    tolerance,
+)
 from fedahp_plugins.policies.precision.measure import changes
 from fedahp_plugins.policies.precision.uploads import as_level, client_noise
 from fedahp_plugins.values import State
@@ -43,15 +52,16 @@ class Precision:
 
     @hookimpl(trylast=True)
     def on_client_update(self, update: Update, received: Tensors, settings: list[Any]) -> None:
-        coded_levels, usual_weight, widths, unlabelled = settings
-        levels, sparse_ones = _by_name(update.layout, coded_levels), []
+        coded_levels, usual_weight, widths, unlabelled, (cohort, *offers) = settings
+        levels, offered = _by_name(update.layout, coded_levels), {i: rest for i, *rest in offers}
+        sparse_ones, raised = [], {}
         for index, (name, slot) in enumerate(update.layout.items()):
             if name not in update.deltas or name in update.quantised:
                 continue
             if unlabelled and _stays_positive(peek(received, name), peek(update.deltas, name)):
                 continue
             noise = client_noise(levels[name], usual_weight, update.num_examples)
-            noise = update.noise.setdefault(name, noise)
+            is_ours, noise = name not in update.noise, update.noise.setdefault(name, noise)
             if index in widths:
                 update.widths[name] = min(widths[index], math.prod(slot.real_shape))
             elif name not in update.masks:
@@ -60,8 +70,12 @@ class Precision:
                     seed = update.seed + index
                     update.quantised[name] = sparse.round_at_random(delta, dim, noise, seed)
                     sparse_ones.append(2 * index + dim)
-        if sparse_ones:
-            update.notes[self.name] = sparse_ones
+                elif index in offered and is_ours:
+                    level = first_round.own_level(delta, *offered[index], cohort)
+                    if level > levels[name]:
+                        raised[index], update.noise[name] = level, client_noise(level, None, 1)
+        if sparse_ones or raised:
+            update.notes[self.name] = [sparse_ones, raised]
 
     @hookimpl
     def on_publish(self, run: Run, aggregation: Aggregation, state: State) -> Publication:
@@ -70,7 +84,9 @@ class Precision:
         for name, dim in _found_sparse(run).items():
             tensors.setdefault(name, {}).setdefault("sparse", dim)
         levels, usual_weight, *_ = state["settings"]
-        found = changes(run, aggregation, _by_name(run.layout, levels), usual_weight)
+        asked = _by_name(run.layout, levels)
+        used = [ChainMap(_raised(run.layout, receipt), asked) for receipt in receipts]
+        found = changes(run, aggregation, used, usual_weight)
         state["usual_weight"] = sum(receipt.num_examples for receipt in receipts) / len(receipts)
         if not found:
             return Publication()
@@ -82,9 +98,9 @@ class Precision:
         state["compression"] = tolerance.compression(run)
         coarseness = borne * state["compression"]
         # The first round says nothing of who comes back, so a subspace must pay even if few do.
-        bits = on_grid.bits(borne if run.round > 1 else 1)
+        bits = on_grid.bits(borne, missed) if run.round > 1 else on_grid.bits(1, math.inf)
         may_enter = borne < _FINE_GRID or run.round <= _EARLY
-        grid, moves = {}, {}
+        grid, moves, factors = {}, {}, {}
         for change in heap.trimming(found, run.layout):
             name = change.slot.name
             own = tensors.setdefault(name, {})
@@ -98,13 +114,15 @@ class Precision:
             )
             if (
                 rules.sums_alone(run, state)
-                and (own.pop("width", None) or may_enter)
+                and (own.pop("width", None) or (may_enter and name not in run.quantised.factors))
                 and (move := chooser.move(aggregation))
             ):
                 moves[name], noise = move, in_subspace.UPLOAD_NOISE
             else:
                 own.pop("probe", None), own.pop("width", None)
-                grid[name] = on_grid.on_grid(run, aggregation, change, own, coarseness)
+                grid[name], part = on_grid.on_grid(run, aggregation, change, own, coarseness)
+                if part:
+                    factors[name] = part
                 if needs == "mean":
                     own["noise"] = min(
                         own["noise"], _NOISE_UNDER_A_RULE * tolerance.compression(run)
@@ -115,13 +133,13 @@ class Precision:
             sum(tensors[c.slot.name][key] * c.energy for c in found) / energy
             for key in ("noise", "repair")
         )
-        return Publication(grid, moves, allowed, max(cost, 0.0))
+        return Publication(grid, moves, allowed, max(cost, 0.0), factors)
 
 
 def _settings(run: Run, state: State) -> list[Any]:
     """A noise level for each trained tensor, then one for any frozen ones; and the subspaces."""
     tensors, needs, coarseness = (
-        state.get("tensors", {}),
+        state.setdefault("tensors", {}),
         rules.needs(run, state),
         tolerance.compression(run),
     )
@@ -146,7 +164,10 @@ def _settings(run: Run, state: State) -> list[Any]:
         for index, name in enumerate(run.layout)
         if (width := tensors.get(name, {}).get("width")) and needs == "nothing"
     }
-    return [bytes(levels), usual_weight and float(f"{usual_weight:.3g}"), widths, run.unlabelled]
+    is_first = needs == "nothing" and "usual_weight" not in state
+    offers = [len(run.cohort), *first_round.offers(run, tensors)] if is_first else [0]
+    usual_weight = usual_weight and float(f"{usual_weight:.3g}")
+    return [bytes(levels), usual_weight, widths, run.unlabelled, offers]
 
 
 def _by_name(layout: Layout, levels: bytes) -> dict[str, int]:
@@ -154,12 +175,28 @@ def _by_name(layout: Layout, levels: bytes) -> dict[str, int]:
     return {slot.name: levels[-1] for slot in layout.with_role("frozen")} | trained
 
 
+def _note(receipt: Receipt) -> tuple[list[Any], dict[Any, Any]]:
+    """The tensors that a client found sparse, and the levels that it raised. It may be nonsense."""
+    match receipt.notes.get(Precision.name):
+        case [list(sparse_ones), dict(raised)]:
+            return sparse_ones, raised
+    return [], {}
+
+
+def _raised(layout: Layout, receipt: Receipt) -> dict[str, int]:
+    raised = _note(receipt)[1]
+    return {
+        name: level
+        for index, name in enumerate(layout if raised else ())
+        if type(level := raised.get(index)) is int and 0 <= level < 256
+    }
+
+
 def _found_sparse(run: Run) -> dict[str, int]:
     """The tensors that most clients, by weight, found sparse; each with the dimension."""
     votes: dict[int, float] = {}
     for receipt in run.receipts:
-        codes = receipt.notes.get(Precision.name)
-        for code in {c for c in codes if type(c) is int} if type(codes) is list else ():
+        for code in {code for code in _note(receipt)[0] if type(code) is int}:
             votes[code] = votes.get(code, 0) + receipt.num_examples
     half, slots = sum(r.num_examples for r in run.receipts) / 2, list(run.layout.values())
     return {

@@ -27,4 +27,13 @@ def tolerance(state: State, changes: Sequence[Change], cohort: int) -> float:
     spread = sum(c.slot.size * cohort * c.cohort.leverage / c.cohort.signal for c in changes)
     spread /= sum(change.slot.size for change in changes)
     state["spread"] = _MEMORY * state.get("spread", spread) + (1 - _MEMORY) * spread
-    return round(min(_OF_A_CLIENT * max(float(state["spread"]), 1), 1), 2)
+    return _for_spread(state["spread"])
+
+
+def unmeasured(cohort: int) -> float:
+    """As if a cohort of n were worth root n clients."""
+    return _for_spread(cohort**0.5)
+
+
+def _for_spread(spread: float) -> float:
+    return round(min(_OF_A_CLIENT * max(spread, 1), 1), 2)

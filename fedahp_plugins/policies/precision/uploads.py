@@ -16,10 +16,14 @@ def as_level(noise: float) -> int:
     return min(max(round(_LEVELS * (math.log2(max(noise, 1e-30)) - _LOWEST)), 0), 255)
 
 
+def of_level(level: int) -> float:
+    noise: float = 2 ** (level / _LEVELS + _LOWEST)
+    return noise
+
+
 def client_noise(level: int, usual_weight: float | None, weight: float) -> float:
     """Twice the weight, half the noise: for a given total, that takes the fewest bits."""
-    noise: float = 2 ** (level / _LEVELS + _LOWEST)
-    return min(noise * (usual_weight or weight) / weight, _MAX_NOISE)
+    return min(of_level(level) * (usual_weight or weight) / weight, _MAX_NOISE)
 
 
 @dataclass(frozen=True)
