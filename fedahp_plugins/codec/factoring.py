@@ -94,7 +94,8 @@ def _strong_directions(residual: Tensor, count: int, generator: torch.Generator)
     energies, turn = torch.linalg.eigh(rows @ rows.T)
     spread = float(torch.linalg.vector_norm(residual)) / math.sqrt(height * width)
     least = (height + width) * max(_WORTH, _STANDS_OUT * spread) ** 2
-    return (turn.T @ rows)[energies > least].flip(0)[:count].numpy()
+    strong: Tensor = (turn.T @ rows)[energies > least]
+    return strong.flip(0)[:count].numpy()
 
 
 def _times(vectors: Floats, matrix: Tensor) -> Floats:

@@ -150,11 +150,13 @@ def _ratios(new: Ints, old: Ints) -> Ints:
     fitted = np.rint(overlaps / np.maximum(energies, 1) / _RATIO_UNIT).astype(np.int64)
     options = np.stack([np.full(len(new), round(1 / _RATIO_UNIT)) * old.any(1), fitted, 0 * fitted])
     errors = [np.abs(new - _guess(old, ratios)).sum(1) for ratios in options]
-    return options[np.argmin(errors, 0), np.arange(len(new))]  # type: ignore[no-any-return]
+    best: Ints = options[np.argmin(errors, 0), np.arange(len(new))]
+    return best
 
 
 def _guess(old: Ints, ratios: Ints) -> Ints:
-    return np.rint(old * (ratios * _RATIO_UNIT)[:, None]).astype(np.int64)  # type: ignore[no-any-return]
+    guess: Ints = np.rint(old * (ratios * _RATIO_UNIT)[:, None]).astype(np.int64)
+    return guess
 
 
 def _alike(classes: Ints) -> Iterator[NDArray[np.intp]]:

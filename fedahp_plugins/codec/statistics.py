@@ -149,7 +149,8 @@ def _variance_codes(variances: NDArray[np.float32], bits: int) -> NDArray[np.int
 
 
 def _variances(codes: NDArray[Any], bits: int) -> NDArray[np.float32]:
-    return (codes << _MANTISSA - bits & 0x7FFFFFFF).astype(np.int32).view(np.float32)
+    patterns: NDArray[np.int32] = (codes << _MANTISSA - bits & 0x7FFFFFFF).astype(np.int32)
+    return patterns.view(np.float32)
 
 
 def _mean_codes(means: NDArray[Any], variances: NDArray[Any], bits: int) -> NDArray[np.int64]:

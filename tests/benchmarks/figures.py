@@ -30,7 +30,7 @@ class Row(NamedTuple):
     job: str
     #: From the job, a seed, the data's folder and options, to a score and a saving.
     run: Callable
-    seeds: tuple[int, ...] = (20, 21, 22)
+    seeds: tuple[int, ...] = (30, 31, 32)
     #: Under "held", both methods train from the same weights, which makes a comparison closer.
     start: str = "held"
     is_loss: bool = False
@@ -47,11 +47,12 @@ def run_workload(name, seed, folder, **options):
 
 WORKLOAD = partial(Row, "workloads", run=run_workload, start="seed")
 ROWS = [
-    WORKLOAD("wide"),
+    WORKLOAD("wide", seeds=(20, 21, 22)),
     WORKLOAD("fashion", seeds=(0, 1, 2)),
     WORKLOAD("fashion", seeds=(0,), start="send"),
-    WORKLOAD("devices", seeds=(20,)),
-    WORKLOAD("silos", seeds=(10, 11, 12), start="held"),
+    WORKLOAD("devices", seeds=(30,)),
+    WORKLOAD("silos", start="held"),
+    WORKLOAD("silos", seeds=(10, 11, 12), start="held"),  # the peers' seeds
     WORKLOAD("finetune", seeds=(0,), start="held", long=True),
     WORKLOAD("resnet", seeds=(0,), long=True),
     Row("workloads", "lora", lora.run, (20,), is_loss=True),

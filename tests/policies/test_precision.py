@@ -113,10 +113,36 @@ def test_a_plugin_that_only_watches_costs_one_fine_round():
     assert reports[-1].bytes_up < reports[0].bytes_up / 20
 
 
-def wide():
+def test_a_first_update_that_is_tiny_beside_the_weights_is_sent_coarsely():
+    (run, (tiny,)), (_, (large,)) = (
+        moved(lambda *_, size=size: size * torch.randn(600, 600), 1, [1] * 4, torch.randn(600, 600))
+        for size in (1e-3, 1)
+    )
+    assert tiny.bytes_up < large.bytes_up / 5
+    assert run.server.run.quantised.walk
+
+
+def test_clients_that_come_once_get_a_change_of_low_rank_in_far_fewer_bytes():
+    def last_download(rank):
+        torch.manual_seed(0)
+        start = 1e-4 * torch.randn(300, 400)  # which leaves no room for a subspace's noise
+        drift = 1e-3 * torch.randn(300, rank) @ torch.randn(rank, 400) / rank**0.5
+        run = Federation({"w": start}, None, ahp.Config(start="held"))
+        for first in range(0, 48, 4):
+            report = run.round(
+                range(first, first + 4), lambda _, a: ({"w": a["w"] + drift}, 1, None)
+            )
+        return report.bytes_down, (run.model["w"] - start - 12 * drift).norm() / (12 * drift).norm()
+
+    (low, error), (full, _) = last_download(3), last_download(300)
+    assert low < full / 2
+    assert error < 0.2
+
+
+def wide(norm=False):
     torch.manual_seed(0)
     layers = nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers[:3], *[nn.BatchNorm1d(256)] * norm, *layers[3:])
 
 
 def gently(client, model):
@@ -126,10 +152,12 @@ def gently(client, model):
     return len(labels), None
 
 
+@pytest.mark.parametrize("part", ["walk", "factors"])
 @pytest.mark.parametrize("start", ["send", "held", "seed"])
-def test_every_client_holds_the_servers_model_through_subspaces_prunes_and_restarts(
-    start, tmp_path
-):
+def test_every_client_holds_the_servers_model_through_prunes_and_restarts(start, part, tmp_path):
+    """A rule that reads each update keeps all tensors on the grid."""
+    norm, options = part == "factors", {"aggregation": "updates"} if part == "factors" else {}
+
     class Undo:
         @ahp.hookimpl
         def on_prune(self, before, state):
@@ -141,15 +169,18 @@ def test_every_client_holds_the_servers_model_through_subspaces_prunes_and_resta
                 undo(state["before"], "a test")
 
     def make():
-        return support.server(wide(), [Undo], start=start, guard=False, checkpoint=tmp_path / "a")
+        path = tmp_path / "a"
+        return support.server(
+            wide(norm), [Undo], start=start, guard=False, checkpoint=path, **options
+        )
 
-    server, chance, local = make(), random.Random(0), wide()
-    stored = {name: ahp.Client(start=wide()).to_bytes() for name in range(30)}
+    server, chance, local = make(), random.Random(0), wide(norm)
+    stored = {name: ahp.Client(start=wide(norm)).to_bytes() for name in range(30)}
     for number in range(1, 22):
         cohort = [0, 1, chance.randrange(2, 4 if number % 3 else 30)]
         server.begin_round(cohort)
         for name in cohort:
-            client = ahp.Client.from_bytes(stored[name], start=wide())
+            client = ahp.Client.from_bytes(stored[name], start=wide(norm))
             ahp.load_state_dict(local, client.receive(server.send(name)))
             if number > 1:
                 assert_same(local.state_dict(), server.model.state_dict())
@@ -159,7 +190,8 @@ def test_every_client_holds_the_servers_model_through_subspaces_prunes_and_resta
             stored[name] = client.to_bytes()
         assert server.end_round().bytes_down < 3 * 100_000
         if number in (6, 14):
-            assert server.run.quantised.walk["2.weight"].integers.any()
+            found = getattr(server.run.quantised, part)["2.weight"]
+            assert (found.left if norm else found.integers).any()
             server.prune(0.25)
         if number == 12:
             server = make()

@@ -33,8 +33,8 @@ def offers(run: Run, tensors: State) -> Offers:
     ]
 
 
-def own_level(delta: Tensor, room: int, most: int, cohort: int) -> int:
+def own_level(delta: Tensor, offer: list[int], cohort: int) -> int:
     """The download's noise multiplies the uploads', so they take about the root of the whole."""
-    room_left = of_level(room) / (energy(delta) or math.inf)
-    whole = min(room_left, of_level(most))
+    room, most = map(of_level, offer)
+    whole = min(room / (energy(delta) or math.inf), most)
     return as_level(min(math.sqrt(whole) / 2, whole) * math.sqrt(cohort))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedahp_plugins import Aggregation, Broadcast, Publication, Receipt, Run, Update, hookimpl
+from fedahp_plugins import Aggregation, Broadcast, Publication, Run, Update, hookimpl
 from fedahp_plugins.codec import heap
 from fedahp_plugins.codec.arrays import is_positive
 from fedahp_plugins.codec.layout import Layout, Slot, Tensors, real
@@ -17,6 +17,7 @@ from fedahp_plugins.policies.precision import (
     first_round,
     fleet,
     in_subspace,
+    notes,
     on_grid,
     rules,
     sparse,
@@ -38,7 +39,7 @@ _FINE_GRID, _EARLY = 0.4, 5
 
 
 class Precision:
-    name = "codec"
+    name = notes.NAME
 
     @hookimpl
     def on_broadcast(self, run: Run, broadcast: Broadcast, state: State) -> None:
@@ -71,7 +72,7 @@ class Precision:
                     update.quantised[name] = sparse.round_at_random(delta, dim, noise, seed)
                     sparse_ones.append(2 * index + dim)
                 elif index in offered and is_ours:
-                    level = first_round.own_level(delta, *offered[index], cohort)
+                    level = first_round.own_level(delta, offered[index], cohort)
                     if level > levels[name]:
                         raised[index], update.noise[name] = level, client_noise(level, None, 1)
         if sparse_ones or raised:
@@ -81,11 +82,11 @@ class Precision:
     def on_publish(self, run: Run, aggregation: Aggregation, state: State) -> Publication:
         rules.note_use(aggregation, state)
         tensors, receipts = state.setdefault("tensors", {}), run.receipts
-        for name, dim in _found_sparse(run).items():
+        for name, dim in notes.found_sparse(run).items():
             tensors.setdefault(name, {}).setdefault("sparse", dim)
         levels, usual_weight, *_ = state["settings"]
         asked = _by_name(run.layout, levels)
-        used = [ChainMap(_raised(run.layout, receipt), asked) for receipt in receipts]
+        used = [ChainMap(notes.raised(run.layout, receipt), asked) for receipt in receipts]
         found = changes(run, aggregation, used, usual_weight)
         state["usual_weight"] = sum(receipt.num_examples for receipt in receipts) / len(receipts)
         if not found:
@@ -173,37 +174,6 @@ def _settings(run: Run, state: State) -> list[Any]:
 def _by_name(layout: Layout, levels: bytes) -> dict[str, int]:
     trained = dict(zip((slot.name for slot in layout.with_role("trained")), levels, strict=False))
     return {slot.name: levels[-1] for slot in layout.with_role("frozen")} | trained
-
-
-def _note(receipt: Receipt) -> tuple[list[Any], dict[Any, Any]]:
-    """The tensors that a client found sparse, and the levels that it raised. It may be nonsense."""
-    match receipt.notes.get(Precision.name):
-        case [list(sparse_ones), dict(raised)]:
-            return sparse_ones, raised
-    return [], {}
-
-
-def _raised(layout: Layout, receipt: Receipt) -> dict[str, int]:
-    raised = _note(receipt)[1]
-    return {
-        name: level
-        for index, name in enumerate(layout if raised else ())
-        if type(level := raised.get(index)) is int and 0 <= level < 256
-    }
-
-
-def _found_sparse(run: Run) -> dict[str, int]:
-    """The tensors that most clients, by weight, found sparse; each with the dimension."""
-    votes: dict[int, float] = {}
-    for receipt in run.receipts:
-        for code in {code for code in _note(receipt)[0] if type(code) is int}:
-            votes[code] = votes.get(code, 0) + receipt.num_examples
-    half, slots = sum(r.num_examples for r in run.receipts) / 2, list(run.layout.values())
-    return {
-        slots[code // 2].name: code % 2
-        for code, weight in votes.items()
-        if weight > half and 0 <= code < 2 * len(slots) and len(slots[code // 2].real_shape) > 1
-    }
 
 
 def _stays_positive(received: Tensor, delta: Tensor) -> bool:
