@@ -117,6 +117,7 @@ class Exchange:
         send = self._server.send if self._notes["train"] else self._server.send_evaluation
         notes, plain = dict(self._notes), self._asked[node]
         key = notes.pop("key")
+        notes["noised"] |= self.roster.any_noised  # this round's greetings may have shown it
         download = envelope.seal(send(self.roster.id_of(node)), **notes)
         content = RecordDict({**plain.content, key: envelope.as_record(download)})
         kind, ttl, group = plain.metadata.message_type, plain.metadata.ttl, plain.metadata.group_id

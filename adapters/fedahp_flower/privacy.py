@@ -99,9 +99,10 @@ def refuse_unannounced(what: str) -> NoReturn:
 
 
 def refuse_unseen_clipping(messages: Iterable[Message], config: ahp.Config) -> None:
-    """Flower's clipping mods take their bound from this key. The user's word settles it."""
+    """Flower's clipping mods take their bound from this key. The user's word on noise settles it."""
     records = (record for m in messages for record in m.content.config_records.values())
-    if "privacy" not in config.model_fields_set and any("clipping_norm" in r for r in records):
+    said_who = "privacy" in config.model_fields_set and config.privacy != "secure"
+    if not said_who and any("clipping_norm" in record for record in records):
         reason = "it may be for differential privacy, and we see none of Flower's wrappers"
         remedy = 'Say who adds noise, with fedahp-privacy = "central", "local" or "none"'
         refuse("A config with clipping_norm", reason, remedy)

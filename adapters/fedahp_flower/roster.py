@@ -28,10 +28,14 @@ class Roster:
         #: Whether a node has local privacy, which puts no noise on its scores.
         self.any_noised = False
         self._nodes: dict[str, int] = {}
+        self._training_type: str | None = None
         self._server, self._timeout, self._names = server, timeout, names
 
     def id_of(self, node: int) -> str:
         return self.ids.get(node, f"node-{node}")
+
+    def note_training(self, message: Message) -> None:
+        self._training_type = message.metadata.message_type
 
     def greet(self, messages: Mapping[int, Message], grid: Grid) -> dict[int, str]:
         """Greet the nodes that `messages` are for. Gives the problem of each that cannot join."""
@@ -46,7 +50,7 @@ class Roster:
             "secure": self.secure,
             "checksums": [recipe for recipe in recipes if isinstance(recipe, int)],
         }
-        greetings = [_greeting(message, ours) for message in messages.values()]
+        greetings = [self._greeting(message, ours) for message in messages.values()]
         for reply in grid.send_and_receive(greetings, timeout=self._timeout):
             node = reply.metadata.src_node_id
             if node not in problems:  # the SuperLink answers for a node that is gone
@@ -90,13 +94,14 @@ class Roster:
             self._enrol(earlier, "")
         self.ids[node], self._nodes[name] = name, node
 
+    def _greeting(self, message: Message, ours: Mapping[str, Any]) -> Message:
+        """Of training's type, since a mod wraps only registered handlers, and LocalDpMod that one.
 
-def _greeting(message: Message, ours: Mapping[str, Any]) -> Message:
-    """Of the same type, since a mod wraps only the handlers that an app has registered.
-
-    `secaggplus_mod` lets no training message pass, but in its API a mod wraps all types.
-    """
-    record = ConfigRecord({key: value for key, value in ours.items() if value})
-    content = RecordDict({**message.content.config_records, GREETING: record})
-    kind = MessageType.QUERY if ours["secure"] else message.metadata.message_type
-    return Message(content, message.metadata.dst_node_id, kind)
+        `secaggplus_mod` lets no training message pass, but in its API a mod wraps all types.
+        """
+        record = ConfigRecord({key: value for key, value in ours.items() if value})
+        content = RecordDict({**message.content.config_records, GREETING: record})
+        kind = self._training_type or message.metadata.message_type
+        return Message(
+            content, message.metadata.dst_node_id, MessageType.QUERY if self.secure else kind
+        )

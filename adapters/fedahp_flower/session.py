@@ -113,6 +113,8 @@ class Session:
         if train and len({message.metadata.dst_node_id for message in ours}) < len(messages):
             self._step_aside("the strategy sends nodes other arrays than the global model")
             return messages
+        if train and messages:
+            self.exchange.roster.note_training(messages[0])
         if train and not self.privacy.central:
             refuse_unseen_clipping(messages, self._job.settings.config)
         self.server.count_bytes(down=sum(map(plain_bytes, others)))

@@ -195,6 +195,8 @@ class Client:
         held, arrival = self._open("train")
         if seconds is None:
             seconds = max(time.time() - arrival, 0.0)
+        if held.header.noised:
+            loss = grad_norm = metrics = None
         received, settings = held.model.weights, held.header.settings
         deltas, buffers = changes(self.layout, _weights_of(state_dict), received, partial)
         header = UploadHeader(
@@ -290,6 +292,8 @@ class Client:
     ) -> bytes:
         """Before `send`, for `Server.revise`: the statistics that the upload will have."""
         held, _ = self._open("train")
+        if held.header.noised:
+            loss = grad_norm = None
         deltas, _ = changes(self.layout, _weights_of(state_dict), held.model.weights, partial=False)
         header = PreviewHeader(
             *self._address(held), _number(loss), self._grad_norm(grad_norm, deltas)

@@ -67,6 +67,8 @@ class DownloadHeader(Header):
     local: bytes | None = None
     #: The low-rank parts of the tensors on a grid.
     factors: bytes | None = None
+    #: Under local privacy, the upload must have nothing that was measured before the noise.
+    noised: bool = False
 
     def check(self) -> None:
         super().check()

@@ -235,6 +235,7 @@ class Exchanges:
             tensors=self._coded_tensors(plan, target, addressee),
             local=None if parcel.selection is None else self._local_selection(plan),
             factors=parcel.factors,
+            noised=self._run.config.privacy == "local",
         )
         try:
             return header.seal(parcel.body)

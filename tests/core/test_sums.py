@@ -196,3 +196,20 @@ def test_a_coded_vector_has_a_fixed_size_and_keeps_its_norm(length):
         assert np.linalg.norm(decoded - vector) <= 0.04 * norm
     with pytest.raises(ahp.MessageError):
         read_vector(data[1:], length)
+
+
+def test_under_local_privacy_an_upload_has_nothing_that_was_measured_before_the_noise():
+    def messages(secret):
+        server = support.server(method="fedahp-u", privacy="local")
+        server.begin_round([0])
+        client, model = ahp.Client(0), support.mlp()
+        ahp.load_state_dict(model, client.receive(server.send(0)))
+        support.train(0, model)
+        server.revise({0: client.preview(model, secret, secret)})
+        facts = {"loss": secret, "grad_norm": secret, "metrics": {"accuracy": secret}}
+        server.receive(0, client.send(model, num_examples=1, seconds=1.0, **facts))
+        server.end_round()
+        (receipt,) = server.run.receipts
+        return server.run.previews, receipt.loss, receipt.grad_norm, receipt.metrics
+
+    assert messages(0.25) == messages(0.75)

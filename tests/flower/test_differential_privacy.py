@@ -204,6 +204,21 @@ def test_under_local_privacy_no_loss_or_score_of_a_node_steers(api, flower_log):
     assert "losses and scores steer nothing" in flower_log()
 
 
+def test_local_noise_is_seen_on_a_node_that_evaluates_before_it_trains():
+    class FirstNodeTrains(MessageApp.strategies.FedAvg):
+        def configure_train(self, *arguments):
+            messages = super().configure_train(*arguments)
+            return [m for m in messages if m.metadata.dst_node_id == grid.node_id(0)]
+
+    noise, app = mods_of(MessageApp).LocalDpMod(5.0, 1e-3, 1.0, 0.1), MessageApp()
+    grid = app.grid(mods=[fedahp_mod])
+    apps = {"train": app.client([fedahp_mod, noise]), "evaluate": app.client([fedahp_mod])}
+    late = grid.nodes[grid.node_id(2)]
+    late.app = lambda message, *rest: apps[message.metadata.message_type](message, *rest)
+    outcome = app.run(grid, {}, 2, FirstNodeTrains, central=False)
+    assert not outcome.strategy.server.run.scores
+
+
 def test_it_learns_under_noise(api):
     central = Central("Client", noise_multiplier=0.02, norm=1.0)
     ours, stock = (run(api, central, options, 10) for options in ({}, None))

@@ -139,6 +139,14 @@ def test_a_secure_workflow_of_the_users_own_must_be_named(monkeypatch):
     assert outcome.strategy.server.totals.uploads == 3
 
 
+def test_secure_does_not_say_who_adds_noise():
+    app = SecureApp()
+    grid, options = app.grid(mods=[SECURE, fedahp_mod]), {"fedahp-privacy": "secure"}
+    with pytest.raises(ahp.ConfigError, match="Say who adds noise"):
+        app.run(grid, options, on_fit_config_fn=lambda _: {"clipping_norm": 1.0})
+    assert not grid.downloads
+
+
 def test_the_option_alone_masks_nothing(api):
     app = api()
     grid = app.grid()
