@@ -27,6 +27,8 @@ from fedahp_plugins.values import State
 _COARSEST = 2.2
 #: Factors take what matters most, and at little cost. So they are finer, and the rest coarser.
 _OF_FACTORS, _BESIDE_FACTORS = 0.5, 4
+#: Below this coarseness, or up to this round, a grid holds back little.
+_FINE, _EARLY = 0.4, 5
 #: Below this size a tensor costs little and each entry counts, so it is finer.
 _LARGE_TENSOR = 16_000
 _SIZE_POWER = 0.3
@@ -97,6 +99,13 @@ def _with_factors(
         left = energy(factors.add_to(learned, -1)) or whole
         step = min(_BESIDE_FACTORS * step, max(coarsest * whole / left, step))
     return round_to_grid(learned, held, step), factors
+
+
+def may_leave(run: Run, name: str, coarseness: float) -> bool:
+    """A tensor that leaves the grid loses what that holds back, so it must be next to nothing."""
+    if name in run.quantised.factors:
+        return coarseness * _BESIDE_FACTORS < _FINE
+    return coarseness < _FINE or run.round <= _EARLY
 
 
 def smallness(size: int) -> float:

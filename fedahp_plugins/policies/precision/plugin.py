@@ -34,8 +34,6 @@ _FIRST_NOISE = 0.25
 _NOISE_UNDER_A_RULE, _TOLERANCE_UNDER_A_RULE = 0.03, 0.12
 #: The most by which a tensor's share of the budget departs from its share of the update.
 _MAX_WEAKNESS = 4
-#: A tensor can leave the grid only while that holds back next to nothing.
-_FINE_GRID, _EARLY = 0.4, 5
 
 
 class Precision:
@@ -100,7 +98,6 @@ class Precision:
         coarseness = borne * state["compression"]
         # The first round says nothing of who comes back, so a subspace must pay even if few do.
         bits = on_grid.bits(borne, missed) if run.round > 1 else on_grid.bits(1, math.inf)
-        may_enter = borne < _FINE_GRID or run.round <= _EARLY
         grid, moves, factors = {}, {}, {}
         for change in heap.trimming(found, run.layout):
             name = change.slot.name
@@ -115,7 +112,7 @@ class Precision:
             )
             if (
                 rules.sums_alone(run, state)
-                and (own.pop("width", None) or (may_enter and name not in run.quantised.factors))
+                and (own.pop("width", None) or on_grid.may_leave(run, name, borne))
                 and (move := chooser.move(aggregation))
             ):
                 moves[name], noise = move, in_subspace.UPLOAD_NOISE
