@@ -99,7 +99,7 @@ def refuse_unannounced(what: str) -> NoReturn:
 
 
 def refuse_unseen_clipping(messages: Iterable[Message], config: ahp.Config) -> None:
-    """Flower's clipping mods take their bound from this key. The user's word on noise settles it."""
+    """Flower's clipping mods take their bound from this key. The user says who adds noise."""
     records = (record for m in messages for record in m.content.config_records.values())
     said_who = "privacy" in config.model_fields_set and config.privacy != "secure"
     if not said_who and any("clipping_norm" in record for record in records):
