@@ -160,6 +160,6 @@ def _mean_codes(means: NDArray[Any], variances: NDArray[Any], bits: int) -> NDAr
 
 def _mean_steps(variances: NDArray[Any], bits: int) -> NDArray[np.float64]:
     """Powers of two, which are the same on any processor."""
-    _, exponents = np.frexp(np.maximum(variances, _LEAST_VARIANCE))
+    _, exponents = np.frexp(np.where(variances > _LEAST_VARIANCE, variances, _LEAST_VARIANCE))
     steps: NDArray[np.float64] = np.ldexp(1.0, (exponents - 1 >> 1) - bits)
     return steps

@@ -147,3 +147,19 @@ def test_a_run_log(folder, rounds, width):
     (run,) = read_runs([folder / "log.jsonl"])
     assert (run.method, run.scores()) == ("fedahp", [0.5, 0.6, 0.7, 0.4][:rounds])
     assert run.widths() == {"0": width}
+
+
+def normalised():
+    model = torch.nn.Sequential(torch.nn.Linear(96, 96, bias=False), torch.nn.BatchNorm1d(96))
+    torch.nn.init.zeros_(model[0].weight)
+    return model
+
+
+def test_factors_and_rounded_statistics_in_a_checkpoint_a_client_and_a_download():
+    then, server = json.loads((V3 / "factors.json").read_text()), ahp.Server(normalised())
+    server.restore(V3 / "checkpoint-factors")
+    assert server.run.quantised.factors
+    assert checksums(server.model.state_dict()) == then["after"]
+    client = ahp.Client.from_bytes((V3 / "client-factors").read_bytes())
+    assert checksums(held_by(client)) == then["before"]
+    assert checksums(client.receive((V3 / "download-factors").read_bytes())) == then["after"]

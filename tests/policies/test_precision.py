@@ -139,6 +139,20 @@ def test_clients_that_come_once_get_a_change_of_low_rank_in_far_fewer_bytes():
     assert error < 0.2
 
 
+def test_a_rule_may_give_its_result_in_any_memory_format():
+    class ChannelsLast:
+        @ahp.hookimpl
+        def on_aggregate(self, aggregation):
+            new = aggregation.weights["w"]
+            aggregation.weights["w"] = new.contiguous(memory_format=torch.channels_last)
+
+    start = torch.randn(32, 32, 3, 3)
+    drift = 1e-3 * torch.randn(32, 1, 1, 1) * torch.randn(32, 3, 3)
+    run, _ = moved(lambda *_: drift, 3, start=start, plugins=[ChannelsLast()])
+    assert run.server.run.quantised.factors
+    assert (run.model["w"] - start - 3 * drift).norm() < 0.2 * 3 * drift.norm()
+
+
 def wide(norm=False):
     torch.manual_seed(0)
     layers = nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3)

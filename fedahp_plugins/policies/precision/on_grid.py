@@ -69,7 +69,7 @@ def on_grid(
     state.update(factor=factor, repair=repair)
     for key in "lag", "swing":  # as they would have been on the new step
         state[key] *= factor / before
-    learned = real(new - model.under_grid(name))
+    learned = real(new - model.under_grid(name)).contiguous()
     if "sparse" in state:
         coarsest = _SPARSE * faint_size(learned, state["sparse"])
     else:
