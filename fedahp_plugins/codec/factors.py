@@ -6,6 +6,7 @@ hold most of it. One of those costs a row and a column, where the grid would pay
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -99,10 +100,10 @@ def write_factors(writer: Writer, factors: Factors, held: Factors | None) -> Non
     writer.number(len(factors))
     codes = np.array([code_of_step(scale) for scale in factors.scales])
     writer.integers(codes - _held_codes(held, len(factors)))
-    for side, old in zip((factors.left, factors.right), _held_sides(held, factors), strict=True):
-        new = side.flatten(1).numpy().astype(np.int64)
+    sides = [side.flatten(1).numpy().astype(np.int64) for side in (factors.left, factors.right)]
+    for new, old in zip(sides, _held_sides(held, [side.shape for side in sides]), strict=True):
         ratios = _ratios(new, old)
-        writer.integers(ratios - old.any(1) * round(1 / _RATIO_UNIT))
+        writer.integers(ratios - _unchanged(old))
         guess = _guess(old, ratios)
         changes = new - guess
         _, classes = np.frexp(np.sqrt(np.square(changes).mean(1) * 16))
@@ -115,10 +116,9 @@ def read_factors(reader: Reader, shape: tuple[int, ...], held: Factors | None) -
     if not 0 < (rank := reader.number()) <= MAX_RANK or len(shape) < 2:
         raise damaged("a tensor has more factors than it can hold")
     codes = reader.integers(rank) + _held_codes(held, rank)
-    empty = Factors([0.0] * rank, torch.empty(rank, shape[0]), torch.empty(rank, *shape[1:]))
     sides = []
-    for old in _held_sides(held, empty):
-        side = _guess(old, reader.integers(rank) + old.any(1) * round(1 / _RATIO_UNIT))
+    for old in _held_sides(held, [(rank, shape[0]), (rank, math.prod(shape[1:]))]):
+        side = _guess(old, reader.integers(rank) + _unchanged(old))
         for rows in _alike(reader.integers(rank)):
             guess = _in_order(side[rows])
             side[rows] += reader.integers(len(guess), guess).reshape(-1, len(rows)).T
@@ -135,20 +135,25 @@ def _held_codes(held: Factors | None, rank: int) -> Ints:
     return np.array((codes + codes[-1:] * rank)[:rank])
 
 
-def _held_sides(held: Factors | None, like: Factors) -> Iterator[Ints]:
+def _held_sides(held: Factors | None, shapes: list[tuple[int, ...]]) -> Iterator[Ints]:
     """With zeros for the vectors that it lacks."""
-    for index, side in enumerate((like.left, like.right)):
-        old = np.zeros(side.flatten(1).shape, np.int64)
+    for index, shape in enumerate(shapes):
+        old = np.zeros(shape, np.int64)
         if held:
-            old[: len(held)] = (held.left, held.right)[index].flatten(1)[: len(like)].numpy()
+            old[: len(held)] = (held.left, held.right)[index].flatten(1)[: len(old)].numpy()
         yield old
+
+
+def _unchanged(old: Ints) -> Ints:
+    """The ratios that leave each held vector as it is."""
+    return np.where(old.any(1), round(1 / _RATIO_UNIT), 0)
 
 
 def _ratios(new: Ints, old: Ints) -> Ints:
     """A guess is of use only if it is close. Mostly, the best is the held vector as it is."""
     overlaps, energies = (new * old).sum(1), np.square(old).sum(1)
     fitted = np.rint(overlaps / np.maximum(energies, 1) / _RATIO_UNIT).astype(np.int64)
-    options = np.stack([np.full(len(new), round(1 / _RATIO_UNIT)) * old.any(1), fitted, 0 * fitted])
+    options = np.stack([_unchanged(old), fitted, 0 * fitted])
     errors = [np.abs(new - _guess(old, ratios)).sum(1) for ratios in options]
     best: Ints = options[np.argmin(errors, 0), np.arange(len(new))]
     return best

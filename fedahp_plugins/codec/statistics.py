@@ -22,7 +22,7 @@ _MEAN, _VARIANCE = "running_mean", "running_var"
 _FEWEST_BITS, _MOST_BITS, _MANTISSA = 5, 15, 23
 #: A step is at most this share of the round's typical change, so that slow drifts are followed.
 _OF_THE_CHANGE = 0.5
-#: Norm layers add far more than this to a variance, and refuse none that is below.
+#: A smaller variance counts as this one. Norm layers add far more to it.
 _LEAST_VARIANCE = 2.0**-24
 _MAX_CODE = 1 << 29
 Pair = tuple[str, str]

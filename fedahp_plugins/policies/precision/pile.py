@@ -28,7 +28,7 @@ def room(run: Run, change: Change, state: State) -> float:
 
 
 def energy_allowed(run: Run, slot: Slot, state: State, learned: float = 0.0) -> float:
-    """As an energy."""
+    """The energy of the noise that this round may add, given that of all `learned` so far."""
     if "pile" not in state:
         start = run.quantised.base[slot.name]
         share = _OF_RANDOM if recipe_for(start) else _OF_TRAINED
