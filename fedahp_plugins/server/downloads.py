@@ -24,7 +24,7 @@ from fedahp_plugins.protocol.layouts import (
 from fedahp_plugins.server.shared_model import SharedModel
 from fedahp_plugins.structure.channels import Kept
 
-_MAX_VERSIONS = 64
+MAX_VERSIONS = 64
 _MIN_HISTORY_BYTES = 1 << 26
 Names = frozenset[str]
 
@@ -196,7 +196,7 @@ class Downloads:
         self._history[version.number] = past
         self.drop_parcels()
         while len(self._history) > 1 and (
-            len(self._history) > _MAX_VERSIONS
+            len(self._history) > MAX_VERSIONS
             or sum(past.size for past in self._history.values()) > self._budget
         ):
             del self._history[next(iter(self._history))]

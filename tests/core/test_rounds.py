@@ -25,7 +25,7 @@ def test_byte_counts_are_the_lengths_of_the_messages():
 
 @pytest.mark.parametrize("history", [64, 2])
 def test_every_client_holds_the_servers_model_whatever_it_missed(monkeypatch, history):
-    monkeypatch.setattr(downloads, "_MAX_VERSIONS", history)
+    monkeypatch.setattr(downloads, "MAX_VERSIONS", history)
     model = support.mlp(64, norm=True)
     server, clients = support.server(model, guard_rounds=3), [ahp.Client() for _ in range(7)]
     events = []

@@ -20,7 +20,6 @@ _BUDGET = 1.1
 UPLOAD_NOISE = 0.3
 #: In a smaller tensor, chance hides what training undoes.
 MIN_SIZE = 1 << 12
-_MAX_GROWTH = 4
 
 
 class InSubspace:
@@ -45,7 +44,7 @@ class InSubspace:
         if not fits(walk, move):
             return None
         probe.note(state, move, coordinates, self._change.energy)
-        state["noise"] = min(self._noise(), _MAX_GROWTH * max(state["noise"], 1))
+        state["noise"] = self._noise()
         state["repair"] = state["noise"] * probe.undone(self._state, self._size)
         state["width"] = self._width(state["noise"], UPLOAD_NOISE)
         return move

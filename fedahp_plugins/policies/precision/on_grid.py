@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedahp_plugins import Aggregation, Run
@@ -16,7 +12,7 @@ from fedahp_plugins.codec.factors import Factors
 from fedahp_plugins.codec.grid import round_to_grid
 from fedahp_plugins.codec.layout import as_type, real
 from fedahp_plugins.codec.lazy import peek
-from fedahp_plugins.codec.tensors import Quantised, sample_stride, typical_size
+from fedahp_plugins.codec.tensors import Quantised, typical_size
 from fedahp_plugins.policies.precision import pile
 from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.sparse import faint_size
@@ -27,6 +23,8 @@ from fedahp_plugins.values import State
 _COARSEST = 2.2
 #: Factors take what matters most, and at little cost. So they are finer, and the rest coarser.
 _OF_FACTORS, _BESIDE_FACTORS = 0.5, 4
+#: A newcomer pays for the factors whole, where others pay for their change.
+_OF_FACTORS_FOR_NEWCOMERS = 1.5
 #: Below this coarseness, or up to this round, a grid holds back little.
 _FINE, _EARLY = 0.4, 5
 #: Below this size a tensor costs little and each entry counts, so it is finer.
@@ -34,65 +32,76 @@ _LARGE_TENSOR = 16_000
 _SIZE_POWER = 0.3
 #: The share of an update that may ask for what the grid holds back, and how hard the step reacts.
 _BUDGET, _GAIN = 0.4, 0.25
-#: A sparse tensor's step, as a multiple of the RMS of its faint lines.
-_SPARSE = 2.5
+#: A long, steady descent may lag by this share of the way that it has come.
+_OF_THE_WAY = 0.02
 #: The noise in the mean update, for each step that the grid is wider than that update, and at most.
 #: It hides the weaker directions from the factors.
-_UPLOADS, _UPLOADS_WITH_FACTORS = (0.3, 8), (0.15, 2.5)
+_UPLOADS, _MOST_IN_UPLOADS = 0.15, 2.5
 #: So much is harmless even in a tensor that starts at zero.
 _ALWAYS_ROOM = 0.1
 #: Measurements are averaged over so many rounds, or this part of the run so far.
 _SPAN, _SPANS_IN_A_RUN = 3, 5
-#: How many standard errors make sure of a measurement.
-_SURE = 3.5
 
 
 def on_grid(
-    run: Run, aggregation: Aggregation, change: Change, state: State, coarseness: float
+    run: Run,
+    aggregation: Aggregation,
+    change: Change,
+    state: State,
+    coarseness: float,
+    for_newcomers: bool,
 ) -> tuple[Quantised, Factors | None]:
     name, model = change.slot.name, run.quantised
     old = as_type(peek(aggregation.previous, name), change.slot.sum_dtype)
     new = as_type(aggregation.weights[name], change.slot.sum_dtype)
     update = real(new - old).numpy().ravel()
-    held_back = real(old - model.weight(name)).numpy().ravel()
-    # Over a long run, lag comes and goes in long waves.
-    span = max(_SPAN, run.round / _SPANS_IN_A_RUN)
-    lag = _smoothed(state, "lag", _dot(update, held_back) / change.energy, span)
-    undone = max(_undone(state, update, held_back), 0) * _dot(held_back, held_back) / change.energy
-    repair = max(lag, _smoothed(state, "swing", undone, _SPAN))
-    update_size = math.sqrt(change.energy / (change.moved or 1) / len(update))
-    del update, held_back
-    before: float = state.get("factor", 1.0)
-    excess = min(max(repair / (_BUDGET * coarseness), 0.5), 16)
-    # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
-    factor = float(f"{min(before * excess**-_GAIN, 1):.2g}")
-    state.update(factor=factor, repair=repair)
-    for key in "lag", "swing":  # as they would have been on the new step
-        state[key] *= factor / before
+    asked = float(update.dot(real(old - model.weight(name)).numpy().ravel()))
     learned = real(new - model.under_grid(name)).contiguous()
+    onward = float(update.dot(learned.numpy().ravel())) - float(update.dot(update))
+    update_size = math.sqrt(change.energy / (change.moved or 1) / len(update))
+    del update
+    factor = _steer(state, run.round, asked / change.energy, onward / change.energy, coarseness)
     if "sparse" in state:
-        coarsest = _SPARSE * faint_size(learned, state["sparse"])
+        coarsest = _COARSEST * faint_size(learned, state["sparse"])
     else:
         coarsest = _COARSEST * smallness(learned.numel()) * typical_size(learned)
     step = factor * coarseness * coarsest
     if step and "sparse" not in state and can_factor(change.slot):
-        offset, factors = _with_factors(run, name, learned, step, factor * coarsest)
+        offset, factors = _with_factors(run, name, learned, step, factor * coarsest, for_newcomers)
     else:
         offset, factors = round_to_grid(learned, model.grid.get(name), step), None
     # A grid adds error in proportion to its step over the update's size, and uploads add a part.
     room = max(pile.room(run, change, state), _ALWAYS_ROOM)
-    share, most = _UPLOADS_WITH_FACTORS if factors else _UPLOADS
-    state["noise"] = min(share * offset.step / update_size, most * compression(run), room)
+    most = min(_MOST_IN_UPLOADS * compression(run), room)
+    state["noise"] = min(_UPLOADS * offset.step / update_size, most)
     return offset, factors
 
 
+def _steer(state: State, round_: int, asked: float, onward: float, coarseness: float) -> float:
+    """The step's factor, from how far the update goes along what is held back, and is learned."""
+    # Over a long run, lag comes and goes in long waves.
+    span = max(_SPAN, round_ / _SPANS_IN_A_RUN)
+    for key, value in ("lag", asked), ("onward", onward):
+        state[key] = state.get(key, 0.0) + (value - state.get(key, 0.0)) / span
+    repair, before = state["lag"], state.get("factor", 1.0)
+    budget = max(_BUDGET * coarseness, _OF_THE_WAY * state["onward"])
+    excess = min(max(repair / budget, 0.5), 16)
+    # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
+    factor = float(f"{min(before * excess**-_GAIN, 1):.2g}")
+    state.update(factor=factor, repair=repair, lag=repair * factor / before)
+    return factor
+
+
 def _with_factors(
-    run: Run, name: str, learned: Tensor, step: float, coarsest: float
+    run: Run, name: str, learned: Tensor, step: float, coarsest: float, for_newcomers: bool
 ) -> tuple[Quantised, Factors | None]:
     """The grid passes its `coarsest` step only as far as the factors leave it less to hold."""
     held, old = run.quantised.grid.get(name), run.quantised.factors.get(name)
+    if for_newcomers:  # they hold no grid, so what is in it may as well move to the factors
+        held = None
     rest = held.values(learned.dtype).neg_().add_(learned) if held else learned.clone()
-    factors = refit(rest, old, _OF_FACTORS * step, run.round)
+    finer = _OF_FACTORS_FOR_NEWCOMERS if for_newcomers else _OF_FACTORS
+    factors = refit(rest, old, finer * step, run.round)
     del rest
     if factors:
         whole = energy(learned)
@@ -116,27 +125,3 @@ def smallness(size: int) -> float:
 def bits(coarseness: float, missed: float) -> float:
     """About what an entry costs in an exchange, for a client that `missed` so many rounds."""
     return 0.2 * min(missed, 2) / coarseness
-
-
-def _smoothed(state: State, key: str, value: float, span: float) -> float:
-    mean: float = state.get(key, 0.0)
-    state[key] = mean = mean + (value - mean) / span
-    return mean
-
-
-def _undone(state: State, update: NDArray[Any], held_back: NDArray[Any]) -> float:
-    """The share of the last round's fresh error that this update undoes, beyond all chance.
-
-    Near an optimum, weights swing between two steps, and ask for nothing on balance.
-    """
-    stride = sample_stride(len(update))
-    now, before = held_back[::stride].copy(), state.get("held_back")
-    state["held_back"] = torch.from_numpy(now)
-    if before is None or before.shape != now.shape or not (fresh := now - before.numpy()).any():
-        return 0.0
-    terms = update[::stride] * fresh.astype(np.float64)
-    return (float(terms.sum()) - _SURE * math.sqrt(_dot(terms, terms))) / (_dot(fresh, fresh) or 1)
-
-
-def _dot(first: NDArray[Any], second: NDArray[Any]) -> float:
-    return float(first.dot(second))

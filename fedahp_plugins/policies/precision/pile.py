@@ -5,6 +5,8 @@ No update shows that, but unseen inputs do. So the pile is kept in proportion to
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fedahp_plugins import Run
 from fedahp_plugins.codec.layout import Slot
 from fedahp_plugins.codec.lazy import peek
@@ -22,17 +24,36 @@ _SHORTEST_RUN = 20
 
 def room(run: Run, change: Change, state: State) -> float:
     """The noise that this round may add, as a multiple of its update's energy."""
-    name = change.slot.name
-    learned = energy(peek(run.weights, name) - run.quantised.base[name]) + change.energy
-    return energy_allowed(run, change.slot, state, learned) / change.energy
+    return energy_allowed(run, change.slot, state, _learned(run, change)) / change.energy
 
 
 def energy_allowed(run: Run, slot: Slot, state: State, learned: float = 0.0) -> float:
     """The energy of the noise that this round may add, given that of all `learned` so far."""
     if "pile" not in state:
-        start = run.quantised.base[slot.name]
-        share = _OF_RANDOM if recipe_for(start) else _OF_TRAINED
+        share = _OF_RANDOM if recipe_for(run.quantised.base[slot.name]) else _OF_TRAINED
         most = _WHEN_NORMALISED if run.layout.with_role("buffer") else 1
-        state["pile"] = min(share, most) * energy(start.to(slot.sum_dtype))
+        state["pile"] = min(share, most) * _start(run, slot)
     pile: float = compression(run) * (state["pile"] + _OF_LEARNED * learned)
     return pile / max(run.round, _SHORTEST_RUN)
+
+
+def is_wandering(run: Run, changes: Sequence[Change], state: State) -> bool:
+    """Whether training piles up noise of its own, as DP-SGD does, and leaves no room for ours.
+
+    The energies of random steps add up to that of the whole way; steps that learn go much further.
+    """
+    size = sum(change.slot.size for change in changes)  # means, which a prune leaves alone
+    state["steps"] = state.get("steps", 0.0) + sum(change.energy for change in changes) / size
+    if "start" not in state:
+        state["start"] = sum(_start(run, change.slot) for change in changes) / size
+    twice: float = 2 * state["steps"]
+    return twice > state["start"] and twice > sum(_learned(run, c) for c in changes) / size
+
+
+def _start(run: Run, slot: Slot) -> float:
+    return energy(run.quantised.base[slot.name].to(slot.sum_dtype))
+
+
+def _learned(run: Run, change: Change) -> float:
+    name = change.slot.name
+    return energy(peek(run.weights, name) - run.quantised.base[name]) + change.energy

@@ -19,12 +19,14 @@ from fedahp_plugins.policies.precision import (
     in_subspace,
     notes,
     on_grid,
+    pile,
     rules,
     sparse,
     tolerance,
 )
 from fedahp_plugins.policies.precision.measure import changes
 from fedahp_plugins.policies.precision.uploads import as_level, client_noise
+from fedahp_plugins.server.downloads import MAX_VERSIONS
 from fedahp_plugins.values import State
 
 #: Before anything is measured: the noise in the mean, if a cohort of n were worth root n clients.
@@ -92,12 +94,14 @@ class Precision:
         size, energy = sum(c.slot.size for c in found), sum(c.energy for c in found)
         missed = fleet.rounds_between_visits(state.setdefault("fleet", {}), receipts)
         borne = tolerance.tolerance(state, found, len(receipts))
+        state["wanders"] = pile.is_wandering(run, found, state)
         if (needs := rules.needs(run, state)) != "nothing":
             borne = min(borne, _TOLERANCE_UNDER_A_RULE)
         state["compression"] = tolerance.compression(run)
         coarseness = borne * state["compression"]
         # The first round says nothing of who comes back, so a subspace must pay even if few do.
         bits = on_grid.bits(borne, missed) if run.round > 1 else on_grid.bits(1, math.inf)
+        for_newcomers = missed > min(run.round, MAX_VERSIONS)
         grid, moves, factors = {}, {}, {}
         for change in heap.trimming(found, run.layout):
             name = change.slot.name
@@ -118,7 +122,9 @@ class Precision:
                 moves[name], noise = move, in_subspace.UPLOAD_NOISE
             else:
                 own.pop("probe", None), own.pop("width", None)
-                grid[name], part = on_grid.on_grid(run, aggregation, change, own, coarseness)
+                grid[name], part = on_grid.on_grid(
+                    run, aggregation, change, own, coarseness, for_newcomers
+                )
                 if part:
                     factors[name] = part
                 if needs == "mean":

@@ -12,7 +12,7 @@ def needs(run: Run, state: State) -> str:
     """For a rule that does not say, it is everything, until a round has shown less."""
     seen = state.get("seen", "updates")
     declared = [str(getattr(rule, "needs", seen)) for rule in run.plugins_with("on_aggregate")]
-    if run.config.privacy == "local":  # updates are mostly noise, and ours would multiply that
+    if run.config.privacy == "local" or state.get("wanders"):  # our noise would multiply theirs
         declared.append("mean")
     most, ordered = max(declared, key=_NEEDS.index), run.config.aggregation
     if ordered == "mean":
