@@ -19,7 +19,7 @@ import fedahp_plugins as ahp
 from fedahp_plugins.lab.experiment import workload
 from fedahp_plugins.lab.simulation import simulate
 from fedahp_plugins.lab.task import Task
-from tests.benchmarks import flower_strategies, hard_jobs, lora, other_jobs
+from tests.benchmarks import flower_strategies, hard_jobs, lora, new_jobs, other_jobs
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[2] / "docs" / "figures.md"
@@ -30,7 +30,7 @@ class Row(NamedTuple):
     job: str
     #: From the job, a seed, the data's folder and options, to a score and a saving.
     run: Callable
-    seeds: tuple[int, ...] = (30, 31, 32)
+    seeds: tuple[int, ...] = (50, 51, 52)
     #: Under "held", both methods train from the same weights, which makes a comparison closer.
     start: str = "held"
     is_loss: bool = False
@@ -45,21 +45,33 @@ def run_workload(name, seed, folder, **options):
     return 100 * summary.accuracy, summary.saving
 
 
+#: One seed's difference from FedAvg is mostly chance, so these get more.
+CHAOTIC = "regression", "transformer", "recommender"
 WORKLOAD = partial(Row, "workloads", run=run_workload, start="seed")
 ROWS = [
     WORKLOAD("wide", seeds=(20, 21, 22)),
-    WORKLOAD("fashion", seeds=(0, 1, 2)),
+    WORKLOAD("fashion", seeds=(2, 3, 4)),
     WORKLOAD("fashion", seeds=(0,), start="send"),
-    WORKLOAD("devices", seeds=(30,)),
+    WORKLOAD("devices", seeds=(30, 31, 32), long=True),
     WORKLOAD("silos", start="held"),
     WORKLOAD("silos", seeds=(10, 11, 12), start="held"),  # the peers' seeds
     WORKLOAD("finetune", seeds=(0,), start="held", long=True),
     WORKLOAD("resnet", seeds=(0,), long=True),
     Row("workloads", "lora", lora.run, (20,), is_loss=True),
     *(Row("jobs", job, hard_jobs.run, is_loss="regression" in job) for job in hard_jobs.JOBS),
-    *(Row("jobs", job, other_jobs.run, is_loss=True) for job in other_jobs.QUICK),
+    *(
+        Row(
+            "jobs",
+            job,
+            other_jobs.run,
+            tuple(range(50, 58 if job in CHAOTIC else 53)),
+            is_loss=True,
+        )
+        for job in other_jobs.QUICK
+    ),
     Row("jobs", "segmentation", other_jobs.run, (20,), is_loss=True),
     Row("jobs", "pretrained", other_jobs.run, (20,), is_loss=True, long=True),
+    *(Row("new", job, new_jobs.run, is_loss=True) for job in new_jobs.JOBS),
     *(Row("rules", job, flower_strategies.run, (1, 2, 3)) for job in flower_strategies.JOBS),
 ]
 

@@ -8,6 +8,9 @@ from functools import partial
 
 import numpy as np
 import torch
+from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from opacus.optimizers import DPOptimizerFastGradientClipping
+from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
 from torch.nn.functional import avg_pool2d, cross_entropy, mse_loss
 
@@ -90,7 +93,30 @@ def exact_regression(*_):
     return nn.Linear(196, 128), shards, 120, train, lambda m: mse_loss(m(test[0]), test[1]).item()
 
 
-JOBS = {job.__name__: job for job in (adam_silos, dominant_client, rare_tokens, exact_regression)}
+def dp_sgd(seed, folder):
+    """Each example's gradient is clipped and noised, by Opacus. The codec is not told."""
+    (x, y), test = small_images(folder)
+    parts = partition(y[:20_000].numpy(), 8, "dirichlet", 0.5, np.random.default_rng(seed))
+
+    def train(model, shard, _):
+        private = GradSampleModuleFastGradientClipping(model, max_grad_norm=1)
+        options = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": 64}
+        optimizer = DPOptimizerFastGradientClipping(
+            torch.optim.SGD(model.parameters(), 1), **options
+        )
+        loss = DPLossFastGradientClipping(private, optimizer, nn.CrossEntropyLoss())
+        descend(private, shard, optimizer, 10, loss=loss)
+        private.to_standard_module()
+
+    shards = [(x[part], y[part]) for part in parts]
+    model = nn.Sequential(nn.Linear(196, 128), nn.ReLU(), nn.Linear(128, 10))
+    return model, shards, 30, train, partial(accuracy, test)
+
+
+JOBS = {
+    job.__name__: job
+    for job in (adam_silos, dominant_client, rare_tokens, exact_regression, dp_sgd)
+}
 
 
 def run(name, seed, folder, **options):

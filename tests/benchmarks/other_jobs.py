@@ -167,9 +167,12 @@ QUICK = [name for name in JOBS if name not in ("segmentation", "pretrained")]
 
 
 def run(name, seed, _, **options):
+    return train_on(JOBS[name], ROUNDS[JOBS[name]], seed, options)
+
+
+def train_on(job, rounds, seed, options):
     torch.manual_seed(seed)
-    rounds = ROUNDS[JOBS[name]]
-    model, x, y, loss_of, make_optimizer = JOBS[name]()
+    model, x, y, loss_of, make_optimizer = job()
     shards = torch.arange(1000, len(x)).chunk(20)
 
     def train(client, local):

@@ -1,18 +1,21 @@
 """A target against its honest alternatives: `python -m tests.benchmarks.pruning JOB ARMS [SEEDS]`.
 
 JOB is `resnet` (the workload; DATA_DIR holds cifar10-jpeg) or `encoder`. ARMS, joined by commas:
-fedavg, target, narrow (uniformly, from the start), late (one uniform cut), fedahp-paper.
+fedavg, target, narrow (uniformly, from the start), late (one cut; after fedavg), and on `resnet`
+fedahp-paper.
 """
 
 import ast
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
+import torch_pruning as tp
 from torch.nn.functional import cross_entropy
 
 import fedahp_plugins as ahp
@@ -38,6 +41,12 @@ class ResNet:
 
     def test(self, model):
         return self.task.trainer.evaluate(model, self.task.test)["accuracy"]
+
+    def validate(self, model):
+        return self.task.trainer.evaluate(model, self.task.validation)["accuracy"]
+
+    def stays_whole(self, name, _):
+        return name == "fc"
 
 
 class Encoder:
@@ -66,6 +75,10 @@ class Encoder:
 
     def batch(self, rows):
         return {name: tokens[rows] for name, tokens in self.tokens.items()}
+
+    def stays_whole(self, name, layer):
+        """Only the feed-forward blocks shrink."""
+        return hasattr(layer, "weight") and not name.endswith("intermediate.dense")
 
     def cohort(self, number):
         return range(4)
@@ -98,48 +111,64 @@ def _summaries(package):
     return np.random.default_rng(0).permutation(lines).tolist()
 
 
-def cut_uniformly(server, job):
-    """By the least ratio that meets the target, keeping the filters of largest norm."""
-    run = server.run
-    for ratio in np.arange(0.4, 1, 0.01):
-        widths = {name: round(len(kept) * (1 - ratio)) for name, kept in run.kept.items()}
-        if count_flops(run.narrowed(widths), job.example).total <= job.target * run.flops.total:
-            return run.narrow(widths)
+def cut_uniformly(model, job):
+    """With torch-pruning's magnitude pruner, by the least ratio that meets the target."""
+    whole = count_flops(model, job.example).total
+    for ratio in np.arange(0.45, 1, 0.01):
+        cut = ahp.copy_model(model).eval()
+        ignored = [layer for name, layer in cut.named_modules() if job.stays_whole(name, layer)]
+        importance = tp.importance.GroupMagnitudeImportance()
+        options = {"pruning_ratio": ratio, "ignored_layers": ignored, "round_to": 8}
+        tp.pruner.BasePruner(cut, job.example, importance, **options).step()
+        if count_flops(cut, job.example).total <= job.target * whole:
+            return cut.train()
 
 
-def measure(job, arm, seed):
-    options = {"method": arm if arm.startswith("fed") else "fedavg"}
-    if arm == "target":
-        options = {"target_flops": job.target}
-    config = ahp.Config(seed=seed, num_rounds=job.rounds, **options)
-    federation, training, accuracies = Federation(job.model, job.example, config), [], []
-    whole = federation.server.run.flops.total
-    for number in range(1, job.rounds + 1):
-        if number == {"narrow": 1, "late": round(0.85 * job.rounds)}.get(arm):
-            cut_uniformly(federation.server, job)
+class Arms:
+    def __init__(self, job, seed):
+        self.job, self.seed, self.late_round = job, seed, round(0.85 * job.rounds)
+        #: FedAvg's model before the late cut, and the training time until then.
+        self.branch = None
 
-        def train(client, model, number=number):
+    def measure(self, arm):
+        job, model, first, training = self.job, self.job.model, 1, 0.0
+        options = {"method": arm if arm.startswith("fed") else "fedavg"}
+        if arm == "target":
+            options = {"target_flops": job.target}
+        elif arm == "late":
+            (model, training), first = self.branch, self.late_round
+        if arm in ("narrow", "late"):
+            model = cut_uniformly(model, job)
+        config = ahp.Config(seed=self.seed, num_rounds=job.rounds, **options)
+        federation, accuracies = Federation(model, job.example, config), []
+
+        def train(number, client, model):
+            nonlocal training
             start = time.process_time()
             result = job.train(client, model, number)
-            training.append(time.process_time() - start)
+            training += time.process_time() - start
             return result
 
-        scored = arm == "fedahp-paper"  # a target needs no score
-        report = federation.round(job.cohort(number), train, job.test if scored else None)
-        if number > 0.9 * job.rounds:
-            model, start = ahp.copy_model(federation.model).eval(), time.process_time()
-            accuracies.append(job.test(model))
-            inference = time.process_time() - start
-    print(
-        f"{arm}, seed {seed}: accuracy {fmean(accuracies):.2%}, {report.flops / whole:.1%} of the "
-        f"FLOPs, training {sum(training):.0f} s, test set {inference:.2f} s",
-        flush=True,
-    )
+        for number in range(first, job.rounds + 1):
+            if arm == "fedavg" and number == self.late_round:
+                self.branch = ahp.copy_model(federation.model), training
+            evaluate = job.validate if arm == "fedahp-paper" else None  # a target needs no score
+            report = federation.round(job.cohort(number), partial(train, number), evaluate)
+            if number > 0.9 * job.rounds:
+                model, start = ahp.copy_model(federation.model).eval(), time.process_time()
+                accuracies.append(job.test(model))
+                inference = time.process_time() - start
+        share = report.flops / count_flops(job.model, job.example).total
+        print(
+            f"{arm}, seed {self.seed}: accuracy {fmean(accuracies):.2%}, {share:.1%} of the FLOPs, "
+            f"training {training:.0f} s, test set {inference:.2f} s",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for seed in map(int, sys.argv[3:] or ["0"]):
-        job = {"resnet": ResNet, "encoder": Encoder}[sys.argv[1]](seed)
+        arms = Arms({"resnet": ResNet, "encoder": Encoder}[sys.argv[1]](seed), seed)
         for arm in sys.argv[2].split(","):
-            measure(job, arm, seed)
+            arms.measure(arm)
