@@ -34,7 +34,7 @@ if __name__ == "__main__":
         "client": [timed(Client, name) for name in ("receive", "send")],
         "server": [timed(Server, name) for name in ("send", "receive", "_aggregate")],
     }
-    main(["run", *sys.argv[1:], "--cores", "1", "--device", "cpu"])
+    main(["run", sys.argv[1], "--cores", "1", "--device", "cpu", *sys.argv[2:]])
     print(f"training {fmean(training[len(training) // 2 :]):.3f} s")
     for side, steps in sides.items():
         spent = sum(sum(calls[len(calls) // 2 :]) for calls in steps)

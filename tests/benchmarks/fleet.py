@@ -1,4 +1,4 @@
-"""Each answer to stragglers on small models, by the counted clock.
+"""Each answer to stragglers, by the counted clock.
 
     python -m tests.benchmarks.fleet tiers --data-dir data --answers fedavg,everything --seeds 0,1,2
 
@@ -17,7 +17,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import fedahp_plugins as ahp
-from fedahp_plugins.lab.experiment import workload
+from fedahp_plugins.lab.experiment import WORKLOADS, workload
 from fedahp_plugins.lab.simulation import simulate
 from fedahp_plugins.lab.target import first_to_reach
 from fedahp_plugins.lab.task import Task
@@ -33,6 +33,7 @@ FLEETS = {
     "resnet": {"fleet": "mixed", "model": f"{MODELS}:quarter_resnet18", "data": "cifar10"}
     | {"train_size": None, "validation_size": 1000, "test_size": 2000, "rounds": 40},
 }
+FLEETS["fleet"] = WORKLOADS["fleet"] | {"train_size": None, "test_size": None, "test_every": 1}
 ANSWERS = {
     "fedavg": {"method": "fedavg"},
     "longer": {"method": "fedavg"},  # for as many rounds as the others
@@ -85,7 +86,7 @@ class Scored(Task):
     @torch.no_grad()
     def evaluate(self, model, round_number, last=False):
         labels = torch.from_numpy(self.test.labels)
-        hits = (model.eval()(self.trainer.inputs(self.test)).argmax(1) == labels).float()
+        hits = (model.eval()(self.trainer.inputs(self.test)).argmax(1).cpu() == labels).float()
         recalls = (labels.bincount(hits) / labels.bincount()).tolist()
         tests = {f"class_{label}": recall for label, recall in enumerate(recalls)}
         tests["test_accuracy"] = hits.mean().item()

@@ -139,6 +139,28 @@ def test_clients_that_come_once_get_a_change_of_low_rank_in_far_fewer_bytes():
     assert error < 0.2
 
 
+def test_clients_that_come_once_get_a_change_that_turns_in_the_factors_alone():
+    """Were its old directions left on the grid, this would take 2.7 MB."""
+    torch.manual_seed(0)
+    start, total = 1e-4 * torch.randn(300, 400), 0
+    run = Federation({"w": start}, None, ahp.Config(start="held"))
+    left, right = torch.randn(300, 8), 1e-3 * torch.randn(8, 400)
+    for first in range(0, 160, 4):
+        left = 0.9 * left + 0.44 * torch.randn(300, 8)
+        total = total + (drift := left @ right)
+        run.round(range(first, first + 4), lambda _, a, d=drift: ({"w": a["w"] + d}, 1, None))
+    assert run.server.totals.bytes_down < 2.1e6
+    assert (run.model["w"] - start - total).norm() < 0.25 * total.norm()
+
+
+def test_training_that_drowns_its_start_in_noise_gets_little_more_from_us():
+    """As DP-SGD does. Nothing undoes an error then, which must not pass for tolerance."""
+    (_, drowned), (_, faint) = (
+        moved(lambda *_, size=size: size * torch.randn(200, 200), 20, [1] * 8) for size in (1, 0.01)
+    )
+    assert drowned[-1].noise < 0.05 < 10 < faint[-1].noise
+
+
 def test_a_rule_may_give_its_result_in_any_memory_format():
     class ChannelsLast:
         @ahp.hookimpl
