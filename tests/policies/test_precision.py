@@ -79,9 +79,9 @@ def test_a_tensor_that_hardly_moves_anywhere_stays_on_the_grid_where_that_is_fre
 
 
 def test_a_tensor_enters_a_subspace_after_round_1_with_all_the_noise_that_it_bears():
-    start = 0.01 * torch.randn(64, 256, 9)
+    sizes = iter([0.5] * 4 + [1e-3] * 4)
     _, reports = moved(
-        lambda *_: nn.functional.pad(1e-3 * torch.randn(64, 256, 1), (0, 8)), 2, [1] * 4, start
+        lambda *_: next(sizes) * torch.randn(400, 400), 2, [1] * 4, torch.randn(400, 400)
     )
     assert reports[0].noise < 1 < 20 < reports[1].noise
 

@@ -16,7 +16,6 @@ from fedahp_plugins.codec.tensors import Quantised, typical_size
 from fedahp_plugins.policies.precision import pile
 from fedahp_plugins.policies.precision.measure import Change, energy
 from fedahp_plugins.policies.precision.sparse import faint_size
-from fedahp_plugins.policies.precision.tolerance import compression
 from fedahp_plugins.values import State
 
 #: The coarsest step, as a multiple of the RMS of all that the tensor has learned so far.
@@ -32,11 +31,11 @@ _LARGE_TENSOR = 16_000
 _SIZE_POWER = 0.3
 #: The share of an update that may ask for what the grid holds back, and how hard the step reacts.
 _BUDGET, _GAIN = 0.4, 0.25
-#: A long, steady descent may lag by this share of the way that it has come.
+#: A long, steady descent may lag by up to this share of the way that it has come.
 _OF_THE_WAY = 0.02
-#: The noise in the mean update, for each step that the grid is wider than that update, and at most.
-#: It hides the weaker directions from the factors.
-_UPLOADS, _MOST_IN_UPLOADS = 0.15, 2.5
+#: The noise in the mean update, for each step that the grid is wider than that update, and at most,
+#: as a multiple of the budget. It hides the weaker directions from the factors.
+_UPLOADS, _MOST_IN_UPLOADS = 0.15, 3
 #: So much is harmless even in a tensor that starts at zero.
 _ALWAYS_ROOM = 0.1
 #: Measurements are averaged over so many rounds, or this part of the run so far.
@@ -72,8 +71,7 @@ def on_grid(
         offset, factors = round_to_grid(learned, model.grid.get(name), step), None
     # A grid adds error in proportion to its step over the update's size, and uploads add a part.
     room = max(pile.room(run, change, state), _ALWAYS_ROOM)
-    most = min(_MOST_IN_UPLOADS * compression(run), room)
-    state["noise"] = min(_UPLOADS * offset.step / update_size, most)
+    state["noise"] = min(_UPLOADS * offset.step / update_size, _MOST_IN_UPLOADS * coarseness, room)
     return offset, factors
 
 
@@ -84,7 +82,7 @@ def _steer(state: State, round_: int, asked: float, onward: float, coarseness: f
     for key, value in ("lag", asked), ("onward", onward):
         state[key] = state.get(key, 0.0) + (value - state.get(key, 0.0)) / span
     repair, before = state["lag"], state.get("factor", 1.0)
-    budget = max(_BUDGET * coarseness, _OF_THE_WAY * state["onward"])
+    budget = coarseness * max(_BUDGET, _OF_THE_WAY * state["onward"])
     excess = min(max(repair / budget, 0.5), 16)
     # Rounded, so that the last bits of a sum cannot set two hosts on different paths.
     factor = float(f"{min(before * excess**-_GAIN, 1):.2g}")

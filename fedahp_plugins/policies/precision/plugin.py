@@ -99,8 +99,7 @@ class Precision:
             borne = min(borne, _TOLERANCE_UNDER_A_RULE)
         state["compression"] = tolerance.compression(run)
         coarseness = borne * state["compression"]
-        # The first round says nothing of who comes back, so a subspace must pay even if few do.
-        bits = on_grid.bits(borne, missed) if run.round > 1 else on_grid.bits(1, math.inf)
+        bits = on_grid.bits(borne, missed)
         for_newcomers = missed > min(run.round, MAX_VERSIONS)
         grid, moves, factors = {}, {}, {}
         for change in heap.trimming(found, run.layout):
@@ -109,11 +108,7 @@ class Precision:
             # For a given total of repairs, bits are fewest if a faint tensor bears more noise.
             weakness = math.sqrt(energy / size * change.slot.size / change.energy)
             weakness = min(max(weakness, 1 / _MAX_WEAKNESS), _MAX_WEAKNESS)
-            # Entries that never move cost nothing on the grid, and as much as any in a subspace.
-            moved = own["moved"] = change.moved or own.get("moved", 1.0)
-            chooser = in_subspace.InSubspace(
-                run, change, own, coarseness * weakness, missed, bits * moved
-            )
+            chooser = in_subspace.InSubspace(run, change, own, coarseness * weakness, missed, bits)
             if (
                 rules.sums_alone(run, state)
                 and (own.pop("width", None) or on_grid.may_leave(run, name, borne))
