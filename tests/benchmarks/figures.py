@@ -46,7 +46,7 @@ def run_workload(name, seed, folder, **options):
 
 
 #: One seed's difference from FedAvg is mostly chance, so these get more.
-CHAOTIC = "regression", "transformer", "recommender"
+CHAOTIC = "regression", "transformer", "recommender", "experts"
 WORKLOAD = partial(Row, "workloads", run=run_workload, start="seed")
 ROWS = [
     WORKLOAD("wide", seeds=(20, 21, 22)),

@@ -2,86 +2,53 @@
 
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, huber_loss, normalize
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from tests.benchmarks import other_jobs
 
 
-class Towers(nn.Module):
+def tones():
+    """Dilated convolutions under GroupNorm tell the pitch of a noisy tone, with RMSprop."""
+    y = torch.randint(8, (5000,))
+    phases = (0.3 + 0.25 * y[:, None]) * torch.arange(32) + 7 * torch.rand(5000, 1)
+    x = (phases.sin() + 1.2 * torch.randn(5000, 32))[:, None]
+    layers = [nn.Conv1d(1, 32, 7, stride=2), nn.GroupNorm(4, 32), nn.GELU()]
+    layers += [nn.Conv1d(32, 64, 5, dilation=2), nn.GroupNorm(4, 64), nn.GELU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, 8))
+    return model, x, y, cross_entropy, lambda p: torch.optim.RMSprop(p, 3e-4)
+
+
+def diffusion():
+    """A denoiser of a mixture of Gaussians predicts the noise at any level, with NAdam."""
+    points = torch.randn(12, 16)[torch.randint(12, (9000,))] + 0.2 * torch.randn(9000, 16)
+    angles, noise = 1.5 * torch.rand(9000, 1), torch.randn(9000, 16)
+    x = torch.cat(
+        [angles.cos() * points + angles.sin() * noise, (angles * torch.arange(8)).cos()], 1
+    )
+    layers = nn.Linear(24, 192), nn.Mish(), nn.Linear(192, 192), nn.LayerNorm(192), nn.Mish()
+    model = nn.Sequential(*layers, nn.Linear(192, 16))
+    return model, x, noise, mse_loss, lambda p: torch.optim.NAdam(p, 1e-3)
+
+
+class DeepSet(nn.Module):
     def __init__(self):
         super().__init__()
-        self.towers = nn.ModuleList(
-            nn.Sequential(nn.Linear(64, 192), nn.SiLU(), nn.Linear(192, 48)) for _ in range(2)
-        )
-        self.sharpness = nn.Parameter(torch.tensor(2.0))
+        self.each = nn.Sequential(nn.Linear(6, 96), nn.ReLU(), nn.Linear(96, 128))
+        self.together = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
 
-    def forward(self, views):
-        first, second = (normalize(tower(views[:, i])) for i, tower in enumerate(self.towers))
-        return first @ second.T * self.sharpness.exp()
+    def forward(self, sets):
+        return self.together(self.each(sets).amax(1))
 
 
-def contrastive():
-    """Two towers match two noisy views of one thing, with a learned temperature and AdamW."""
-    things = torch.randn(9000, 12)
-    views = torch.stack([(things @ torch.randn(12, 64) / 2).tanh() for _ in range(2)], 1)
-    views += 0.8 * torch.randn_like(views)
-
-    def loss(matches, _):
-        return cross_entropy(matches, torch.arange(len(matches)))
-
-    return Towers(), views, things, loss, lambda p: torch.optim.AdamW(p, 1e-3)
+def sets():
+    """Max pooling over a set of points tells which of ten kinds are in it, with Adagrad."""
+    kinds = torch.randint(10, (7000, 6))
+    x = torch.randn(10, 6)[kinds] + 0.5 * torch.randn(7000, 6, 6)
+    y = torch.zeros(7000, 10).scatter(1, kinds, 1)
+    return DeepSet(), x, y, binary_cross_entropy_with_logits, lambda p: torch.optim.Adagrad(p, 5e-3)
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate = nn.Linear(32, 6)
-        self.inner = nn.Parameter(torch.randn(6, 32, 96) / 32**0.5)
-        self.outer = nn.Parameter(torch.randn(6, 96, 10) / 96**0.5)
-
-    def forward(self, x):
-        scores = self.gate(x)
-        shares = scores.masked_fill(scores < scores.topk(2).values[:, 1:], -torch.inf).softmax(1)
-        return ((x @ self.inner).relu() @ self.outer * shares.T[..., None]).sum(0)
-
-
-def experts():
-    """A mixture with top-2 routing and Adamax. Each region of the inputs has its own rule."""
-    regions = torch.randint(6, (9000,))
-    offsets = torch.randn(9000, 32)
-    scores = (offsets[:, None, :4] @ torch.randn(6, 4, 10)[regions])[:, 0]
-    y = (scores + 0.3 * torch.randn(9000, 10)).argmax(1)
-    x = torch.randn(6, 32)[regions] + offsets
-    return Experts(), x, y, cross_entropy, lambda p: torch.optim.Adamax(p, 1e-2)
-
-
-class MessagePassing(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList([nn.Linear(8, 64), nn.Linear(128, 64), nn.Linear(128, 64)])
-        self.norms = nn.ModuleList(nn.BatchNorm1d(64) for _ in self.layers)
-        self.head = nn.Linear(64, 1)
-
-    def forward(self, graphs):
-        edges, nodes = graphs.split([10, 4], 2)
-        for layer, norm in zip(self.layers, self.norms, strict=True):
-            nodes = norm(layer(torch.cat([nodes, edges @ nodes], 2)).mT).mT.relu()
-        return self.head(nodes.mean(1))
-
-
-def graphs():
-    """Message passing under BatchNorm predicts a graph's energy, by SGD with weight decay."""
-    edges, nodes = (torch.rand(6000, 10, 10) < 0.3).float().triu(1), torch.randn(6000, 10, 4)
-    edges = edges + edges.mT
-    y = (nodes * (edges @ nodes).tanh()).sum((1, 2))[:, None] / 6 + 0.3 * torch.randn(6000, 1)
-
-    def optimizer(parameters):
-        return torch.optim.SGD(parameters, 0.05, 0.9, weight_decay=5e-4)
-
-    return MessagePassing(), torch.cat([edges, nodes], 2), y, huber_loss, optimizer
-
-
-JOBS = {job.__name__: job for job in (contrastive, experts, graphs)}
+JOBS = {job.__name__: job for job in (tones, diffusion, sets)}
 
 
 def run(name, seed, _, **options):

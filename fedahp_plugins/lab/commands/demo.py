@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> None:
-    task = Task(workload("digits", **given(arguments, Experiment)), seed=0)
+    task = Task(workload("digits", **{"model": "mlp"} | given(arguments, Experiment)), seed=0)
     console.print(f"scikit-learn's digits, dealt out unevenly to {task.experiment.clients} clients")
     summaries = []
     for config in Config(method="fedavg"), Config(target_flops=_TARGET_FLOPS):
