@@ -61,10 +61,8 @@ class InSubspace:
         if self._size < MIN_SIZE or "sparse" in self._state or slot.name in run.quantised.walk:
             return None
         noise = self._noise()
-        if (
-            self._width(noise, max(self._bits / _TO_ENTER, _COARSEST_GRID_BITS) * self._moved)
-            is None
-        ):
+        most_bits = max(self._bits / _TO_ENTER, _COARSEST_GRID_BITS) * self._moved
+        if self._width(noise, most_bits) is None:
             return None
         self._state["noise"] = noise
         update = real(aggregation.weights[slot.name] - peek(aggregation.previous, slot.name))
