@@ -88,6 +88,11 @@ class Config(Options):
         """Whether the server gets only the mean of the clients' vectors."""
         return self.privacy in ("secure", "central")
 
+    @property
+    def has_target(self) -> bool:
+        """Whether a size was ordered."""
+        return bool(self.target_flops or self.target_parameters)
+
     def _check_together(self) -> None:
         if self.rho_min > self.rho_max:
             raise ConfigError(

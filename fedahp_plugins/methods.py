@@ -72,7 +72,7 @@ def plugin_names(config: Config) -> list[str]:
     }
     names = [name for name, on in switches.items() if on]
     own = list(METHODS[config.method].plugins)
-    if config.target_flops or config.target_parameters:  # the order takes the place of a trigger
+    if config.has_target:  # the order takes the place of a trigger
         own = [name for name in own if not name.endswith("-pruning")] + ["target-pruning"]
     chosen = [*names, *own]
     if config.is_summed:

@@ -68,12 +68,13 @@ def FedAHPStrategy(
     if wrapper is LegacyWrapper and not settings.config.num_rounds:
         config = settings.config.replace(num_rounds=run_config.get("num-server-rounds"))
         if not config.num_rounds:
-            config = config.replace(rho_total=0.0)
+            lost = "nothing is exported"
+            if not config.has_target:  # any other prune could come too late to recover
+                config, lost = config.replace(rho_total=0.0), "nothing is pruned, nor exported"
             log(
                 WARNING,
-                "FedAHP: Flower does not tell this kind of strategy how many rounds there are. A "
-                "prune could come too late to recover, so nothing is pruned, nor exported. Set "
-                "num-server-rounds or fedahp-num-rounds in the run config.",
+                "FedAHP: Flower does not tell this kind of strategy how many rounds there are, so "
+                f"{lost}. Set num-server-rounds or fedahp-num-rounds in the run config.",
             )
         settings = replace(settings, config=config)
     return wrapper(strategy, model, Job(strategy, model, example_inputs, settings, list(plugins)))

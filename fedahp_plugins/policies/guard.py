@@ -20,7 +20,7 @@ class Guard:
 
     @hookimpl
     def on_prune(self, run: Run, before: dict[str, Any], state: State) -> None:
-        if not run.scores or run.config.target_flops or run.config.target_parameters:
+        if not run.scores or run.config.has_target:
             return
         if "trial" not in state:  # a prune on top of one still on trial is judged with it
             state["trial"] = {"before": before}

@@ -208,6 +208,12 @@ def test_the_older_api_prunes_nothing_unless_it_knows_when_the_run_ends(flower_l
     assert "nothing is pruned" in flower_log()
 
 
+def test_the_older_api_meets_a_target_without_knowing_when_the_run_ends():
+    app = LegacyApp()
+    outcome = app.run(app.grid(), {"fedahp-target-parameters": 0.5, "num-server-rounds": None}, 5)
+    assert 0.4 < size(outcome.strategy.model) / size(mlp()) <= 0.5
+
+
 def test_an_export_that_fails_does_not_cost_the_result(tmp_path):
     app = MessageApp()
     (tmp_path / "file").touch()

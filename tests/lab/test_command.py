@@ -131,6 +131,14 @@ def test_a_users_model_is_checked_and_trained(tmp_path, capsys):
     assert "10,690" in capsys.readouterr().out
 
 
+def test_check_expects_shorter_uploads_from_a_larger_cohort(capsys):
+    def upload(cohort):
+        assert main(f"check mlp --input 1,28,28 --cohort {cohort}".split()) == 0
+        return float(re.search(r"an upload: ([\d.]+) kB", capsys.readouterr().out)[1])
+
+    assert upload(10) < upload(1) / 2
+
+
 def test_compare_goes_on_after_an_interruption_and_reports(tmp_path, capsys):
     command = (
         f"compare {SMALL} --methods fedavg+fedlp --seeds 0,1 --vary lr=0.01,0.02 --out c".split()

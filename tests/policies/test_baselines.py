@@ -90,6 +90,13 @@ def test_fedlp_averages_the_layers_that_came_and_keeps_the_others():
     assert 0.35 < report.bytes_up / (report.bytes_float32 / 2) < 0.65
 
 
+def test_fedlth_removes_no_channels_beyond_a_target():
+    options = {"method": "fedlth", "lth_every": 1, "target_parameters": 0.5}
+    run = support.federation(support.mlp(100), **options)
+    sizes = [run.round([0], support.train).parameters for _ in range(16)]
+    assert sizes[-1] == sizes[4] < sizes[0]
+
+
 def test_fedlth_prunes_and_rewinds_then_removes_channels():
     model = support.mlp(100)
     run = support.federation(model, method="fedlth", lth_every=2, rho_total=0.36)

@@ -37,7 +37,7 @@ def main(arguments: Namespace) -> None:
     run, stages = server.run, {"now": server.run.report()}
     _print_groups(run)
     _print_messages(server, arguments.cohort)
-    if config.target_flops or config.target_parameters:
+    if config.has_target:
         run = ahp.Server(model, inputs, config).run
         cut_to_target(run)
         stages["at the target"] = run.report()
@@ -105,15 +105,18 @@ def _model_and_inputs(name: str, shape: str | None) -> tuple[nn.Module, Any]:
 
 
 def _message_sizes(server: ahp.Server, cohort: int) -> tuple[int, int, int]:
-    client, downloads, upload = ahp.Client(0, server.config.plugins), [], b""
+    """The whole cohort answers, since its size sets the precision."""
+    clients = [ahp.Client(number, server.config.plugins) for number in range(cohort)]
+    downloads = []
     for _ in range(_TRIAL_ROUNDS):
         server.begin_round(range(cohort))
-        download = server.send(0)
-        downloads.append(len(download))
-        state = client.receive(download)
-        for slot in client.layout.with_role("trained"):
-            state[slot.name].add_(torch.randn(slot.shape), alpha=1e-3)
-        upload = client.send(state, num_examples=1)
-        server.receive(0, upload)
+        for number, client in enumerate(clients):
+            download = server.send(number)
+            downloads.append(len(download))
+            state = client.receive(download)
+            for slot in client.layout.with_role("trained"):
+                state[slot.name].add_(torch.randn(slot.shape), alpha=1e-3)
+            upload = client.send(state, num_examples=1)
+            server.receive(number, upload)
         server.end_round()
     return downloads[0], downloads[-1], len(upload)

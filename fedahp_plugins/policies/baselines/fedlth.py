@@ -63,7 +63,7 @@ class FedLTH:
 
     @hookimpl
     def on_round_end(self, run: Run, state: State) -> None:
-        if state.get("done") and state.pop("mask", None):
+        if state.get("done") and state.pop("mask", None) and not run.config.has_target:
             # A layer loses rows and columns, so each side takes the root of the sparsity.
             run.prune(1 - math.sqrt(1 - run.config.rho_total))
 
