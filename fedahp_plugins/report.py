@@ -32,7 +32,7 @@ class RoundReport:
     #: From `evaluate`, before any prune; without it, from the clients' scores, a round late.
     metrics: dict[str, float]
     parameters: int
-    #: Multiply-accumulates for one example; None if the model cannot be traced.
+    #: Multiply-accumulates for one example; None without example inputs that the model takes.
     flops: int | None
     #: How long the slowest client took, from download to upload.
     seconds: float

@@ -47,7 +47,7 @@ def regrid(offset: Quantised, step: float) -> Tensor:
         return offset.integers
     scaled = offset.integers.numpy().astype(np.float32)
     scaled *= np.float32(min(ratio, 1e9))
-    largest = np.rint(np.float32(offset.reach) * np.float32(min(ratio, 1e9)))
+    largest = float(np.rint(np.float32(offset.reach) * np.float32(min(ratio, 1e9))))
     if largest > 1e9:
         scaled.clip(-1e9, 1e9, out=scaled)
     return torch.from_numpy(_narrow(np.rint(scaled, out=scaled), largest))

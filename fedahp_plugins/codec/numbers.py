@@ -188,6 +188,7 @@ def _read_long(reader: BitReader, count: int, order: int) -> Ints:
     mode = reader.field(2) if reader.field(1) else None
     if mode == _WITHOUT_ZEROS:
         return _read_without_zeros(reader, count)
+    buckets: Ints
     if mode == _HUFFMAN:
         code, buckets = _code(_FOR_HUFFMAN), reader.raw(count, np.dtype("u1")).astype(np.intp)
     elif mode == _HUFFMAN_PAIRS:

@@ -43,8 +43,9 @@ def write_pool(
     counts = np.bincount(owners, minlength=len(tensors))
     left = counts > 0
     errors = [typical_size(t) * math.sqrt(n) for t, n in zip(tensors, noises, strict=True)]
-    exponents = np.rint(_SCALES_PER_OCTAVE * np.log2(np.maximum(errors, 1e-300)[left]))
-    _write_exponents(writer, exponents.astype(np.int64))
+    octaves = np.log2(np.maximum(errors, 1e-300)[left])
+    exponents = np.rint(_SCALES_PER_OCTAVE * octaves).astype(np.int64)
+    _write_exponents(writer, exponents)
     scaled = flat[live] / _scales(exponents, counts[left])
     for members, noise in _groups(counts.tolist(), noises):
         chosen = np.zeros(len(tensors), bool)

@@ -12,7 +12,8 @@ from typing import Literal
 import numpy as np
 
 from fedahp_plugins import Run
-from fedahp_plugins.policies.costs import Floats, costs_of
+from fedahp_plugins.codec.bits import Ints
+from fedahp_plugins.policies.costs import costs_of
 
 #: Wide layers keep a multiple of this many channels, which vector units and GPUs run best.
 _ALIGNMENT, _ALIGN_FROM = 8, 64
@@ -54,7 +55,7 @@ def widths_that_save(
     for index, name in enumerate(names):
         together.setdefault(fields.get(name, name), []).append(index)
 
-    def cut(tied: list[int]) -> tuple[Floats, float]:
+    def cut(tied: list[int]) -> tuple[Ints, float]:
         """The channels that these groups lose next, and what those are worth."""
         floor = max(least[names[index]] for index in tied)
         after = np.minimum(widths[tied], max(_next_width(int(widths[tied].max())), floor))

@@ -59,6 +59,6 @@ def test_a_client_imports_nothing_that_only_a_server_needs():
 import sys, fedahp_plugins as ahp
 assert "torch" not in sys.modules
 ahp.Client()._plugins.require(["prefix", "codec"]), ahp.load_state_dict
-print({"torch_pruning", "fvcore", "pydantic", "torchvision"} & {*sys.modules})
+print({"torch_pruning", "torch.utils.flop_counter", "pydantic", "torchvision"} & {*sys.modules})
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

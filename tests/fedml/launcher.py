@@ -19,7 +19,7 @@ _SLOW_IMPORTS = (
     "fedahp_fedml.simulator",
     "fedahp_fedml.client_manager",
     "fedahp_fedml.server_manager",
-    "fvcore.nn",
+    "torch.utils.flop_counter",
     "torch._dynamo",
     "torch_pruning",
 )

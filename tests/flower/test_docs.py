@@ -42,4 +42,4 @@ def test_the_mod_imports_nothing_heavy():
     script = "import sys, fedahp_flower; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "fedahp_flower.mod" in modules
-    assert not {"torch", "torch_pruning", "fvcore", "fedahp_plugins.server.server"} & set(modules)
+    assert not {"torch", "torch_pruning", "fedahp_plugins.server.server"} & set(modules)

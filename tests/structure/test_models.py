@@ -240,3 +240,22 @@ def test_flops_count_attention_and_lstms_and_name_the_rest():
     assert count.uncounted == ("aten::sigmoid",)
     attention = Net(lambda m, x: nn.functional.scaled_dot_product_attention(x, x, x))
     assert count_flops(attention, (torch.ones(2, 1, 7, 3),)).total == 2 * 7 * 7 * 3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_flops_of_a_transformer_layer_and_its_modules(frozen):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).requires_grad_(not frozen)
+    count = count_flops(layer, (torch.ones(3, 5, 8),))
+    attention, dense, norm = 5 * 4 * 8 * 8 + 2 * 5 * 5 * 8, 5 * 8 * 16, 5 * 5 * 8
+    assert count.total == attention + 2 * dense + 2 * norm
+    parts = [count.by_module[name] for name in ("self_attn", "linear1", "norm2")]
+    assert parts == [attention, dense, norm]
+    assert layer.training and not layer.linear1._forward_hooks
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_flops_of_a_module_cover_each_call_and_what_it_calls():
+    block = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1, groups=2), nn.BatchNorm1d(4))
+    count = count_flops(Net(lambda m, x: m.block(m.block(x)), block=block), (torch.ones(2, 4, 6),))
+    convolution, norm = 2 * 6 * 4 * 2 * 3, 2 * 6 * 4 * 2
+    assert count.by_module == {"block": convolution + norm, "block.0": convolution, "block.1": norm}
