@@ -56,6 +56,13 @@ def on_client_update(
 
 
 @hookspec
+def on_client_sent(
+    tensors: dict[str, Tensors], settings: Any, state: State, companions: dict[str, Tensors]
+) -> None:
+    """Client: the upload is coded. `tensors` are the update's, as the server will decode them."""
+
+
+@hookspec
 def on_select(layout: Layout, received: Tensors, note: Any, state: State) -> Tensors | None:
     """Both sides: return masks of the entries that travel, so that no indices need to.
 

@@ -128,7 +128,7 @@ class Plugins:
         return sorted(
             {
                 impl.plugin_name
-                for hook in ("on_client_receive", "on_client_update")
+                for hook in ("on_client_receive", "on_client_update", "on_client_sent")
                 for impl in self._ordered(hook, self.names)
                 if {"state", "companions"} & {*impl.argnames}
                 and getattr(impl.plugin, "personal_state", True)

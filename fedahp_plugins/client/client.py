@@ -42,7 +42,7 @@ from fedahp_plugins.protocol.messages import (
     UploadHeader,
 )
 from fedahp_plugins.protocol.migration import old_model
-from fedahp_plugins.protocol.updates import write_tensors, write_update
+from fedahp_plugins.protocol.updates import read_sets, write_sets, write_update
 from fedahp_plugins.scoring import as_metrics
 from fedahp_plugins.structure.local import Received
 from fedahp_plugins.values import ClientId, Download, Purpose, Update
@@ -243,10 +243,12 @@ class Client:
             except TypeError as error:
                 raise PluginError(f"In the notes of {list(update.notes)}, {error}.") from error
             update.masks = self._plugins.masks(self.layout, received, header.notes)
-            tensors = {
-                name: write_tensors(some, self.layout, update.noise, update.seed + 1 + index)
-                for index, (name, some) in enumerate(update.tensors.items())
-            }
+            tensors = write_sets(update.tensors, self.layout, update.noise, update.seed + 1)
+            if self._plugins.having("on_client_sent"):
+                sent = read_sets(tensors, self.layout, update.seed + 1)
+                self._plugins.call_named(
+                    "on_client_sent", settings, tensors=sent, companions=companions
+                )
             body = write_update(update, received, held.header.seed)
             upload = replace(header, tensors=tensors).seal(body)
         self._companions = companions

@@ -15,7 +15,7 @@ from fedahp_plugins.protocol import layouts
 from fedahp_plugins.protocol.frame import reading
 from fedahp_plugins.protocol.messages import DownloadHeader, tensor_seed
 from fedahp_plugins.protocol.moves import replay
-from fedahp_plugins.protocol.updates import read_tensors
+from fedahp_plugins.protocol.updates import read_sets
 
 #: The tensors that this process's clients decoded last. Nobody edits them, so all can share one.
 _latest: WeakValueDictionary[tuple[bytes, str, str], Tensor] = WeakValueDictionary()
@@ -46,10 +46,7 @@ def read_download(
 
 def read_plugin_tensors(header: DownloadHeader, layout: Layout) -> dict[str, Tensors]:
     seed = tensor_seed(header.seed, header.round, header.client_id)
-    return {
-        name: read_tensors(data, layout, seed + index)
-        for index, (name, data) in enumerate(header.tensors.items())
-    }
+    return read_sets(header.tensors, layout, seed)
 
 
 def own_start(model: QuantisedModel) -> Tensors:

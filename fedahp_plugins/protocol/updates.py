@@ -110,8 +110,18 @@ def read_update(
     return names, entries()
 
 
-def write_tensors(tensors: Tensors, layout: Layout, noise: Mapping[str, float], seed: int) -> bytes:
-    """A plugin's tensors, each named and shaped as a weight."""
+def write_sets(
+    sets: Mapping[str, Tensors], layout: Layout, noise: Mapping[str, float], seed: int
+) -> dict[str, bytes]:
+    """Plugins' sets of tensors. Each tensor is named and shaped as a weight."""
+    return {n: _write_set(sets[n], layout, noise, own) for own, n in enumerate(sets, seed)}
+
+
+def read_sets(sets: Mapping[str, bytes], layout: Layout, seed: int) -> dict[str, Tensors]:
+    return {name: _read_set(sets[name], layout, own) for own, name in enumerate(sets, seed)}
+
+
+def _write_set(tensors: Tensors, layout: Layout, noise: Mapping[str, float], seed: int) -> bytes:
     for name, tensor in tensors.items():
         if name not in layout or not layout[name].is_weight or tensor.shape != layout[name].shape:
             raise PluginError(
@@ -123,7 +133,7 @@ def write_tensors(tensors: Tensors, layout: Layout, noise: Mapping[str, float], 
     return writer.finish()
 
 
-def read_tensors(data: bytes, layout: Layout, seed: int) -> Tensors:
+def _read_set(data: bytes, layout: Layout, seed: int) -> Tensors:
     with reading():
         reader = Reader(data)
         found = _read_deltas(reader, layout, reader.among(_weights(layout)), {}, (seed, 0, 0))

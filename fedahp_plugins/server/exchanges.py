@@ -30,7 +30,7 @@ from fedahp_plugins.protocol.messages import (
     UploadHeader,
     tensor_seed,
 )
-from fedahp_plugins.protocol.updates import Projected, read_tensors, read_update, write_tensors
+from fedahp_plugins.protocol.updates import Projected, read_sets, read_update, write_sets
 from fedahp_plugins.server.downloads import Downloads, Holding, Names
 from fedahp_plugins.server.run import Run
 from fedahp_plugins.server.shared_model import SharedModel
@@ -255,10 +255,8 @@ class Exchanges:
             return {}
         run, layout = self._run, self.downloads.model_at(target).layout
         seed = tensor_seed(run.config.seed, run.round, addressee)
-        return {
-            name: write_tensors(run.layout.move(tensors, layout), layout, plan.noise, seed + index)
-            for index, (name, tensors) in enumerate(plan.tensors.items())
-        }
+        sets = {name: run.layout.move(tensors, layout) for name, tensors in plan.tensors.items()}
+        return write_sets(sets, layout, plan.noise, seed)
 
     def _match(self, client_id: ClientId, header: Header, purpose: Purpose) -> _Sent:
         """The download that this reply answers."""
@@ -343,10 +341,7 @@ class Exchanges:
         return read_update(body, held.layout, masks, held.weights, seeds)
 
     def _read_tensors(self, header: UploadHeader, layout: Layout) -> dict[str, Tensors]:
-        return {
-            name: read_tensors(data, layout, header.rotation_seed + 1 + index)
-            for index, (name, data) in enumerate(header.tensors.items())
-        }
+        return read_sets(header.tensors, layout, header.rotation_seed + 1)
 
 
 def _alike(first: Broadcast, second: Broadcast) -> bool:

@@ -6,9 +6,10 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -71,8 +72,8 @@ class _Counter(TorchDispatchMode):
         self.by_module: Counter[str] = Counter()
         self.uncounted: set[str] = set()
         self._registry = flop_registry
-        for name, module in model.named_modules():
-            if name and not isinstance(module, torch.jit.ScriptModule):  # those take no hooks
+        for name, module in islice(model.named_modules(), 1, None):
+            with suppress(RuntimeError):  # a scripted module takes no hooks
                 module.register_forward_pre_hook(partial(self._mark, name, -1))
                 module.register_forward_hook(partial(self._mark, name, 1), always_call=True)
 

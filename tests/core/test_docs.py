@@ -49,8 +49,9 @@ def test_scaffold_mends_drift_in_few_bytes_and_follows_a_prune():
             arrays["w"] += rates[client] * (optima[client] - arrays["w"])
         return 1, None
 
-    def error(plugins):
-        run = Federation({"w": torch.randn(100, 100)}, plugins=plugins)
+    def error(plugins, **options):
+        config = ahp.Config(**options)
+        run = Federation({"w": torch.randn(100, 100)}, config=config, plugins=plugins)
         for _ in range(40):
             run.round(range(4), train)
         best = (rates * optima).sum(0) / rates.sum(0)
@@ -58,6 +59,7 @@ def test_scaffold_mends_drift_in_few_bytes_and_follows_a_prune():
 
     plain, corrected = error([]), error([scaffold(4)])
     assert corrected < 0.7 * plain
+    assert corrected < 1.05 * error([scaffold(4)], method="fedavg")
     run = support.federation(support.mlp(2000), [scaffold(4)])
     for number in range(12):
         report = run.round(range(4), support.train)
@@ -65,6 +67,38 @@ def test_scaffold_mends_drift_in_few_bytes_and_follows_a_prune():
             run.prune(0.3)
     assert support.accuracy(run.model) > 0.8
     assert report.saving > 25
+
+
+def test_a_client_can_read_its_tensors_as_the_server_will():
+    seen = {}
+
+    class Echo:
+        name, needs = "echo", "nothing"
+
+        @ahp.hookimpl
+        def on_broadcast(self, broadcast):
+            broadcast.settings[self.name] = None
+
+        @ahp.hookimpl
+        def on_client_update(self, update):
+            seen["exact"] = torch.randn(100, 100)
+            update.tensors.update(first={"w": torch.randn(100, 100)}, second={"w": seen["exact"]})
+
+        @ahp.hookimpl
+        def on_client_sent(self, tensors):
+            seen["client"] = tensors["second"]["w"]
+
+        @ahp.hookimpl
+        def on_aggregate(self, aggregation):
+            seen["server"] = aggregation.tensors["second"]["w"]
+
+    def train(client, arrays):
+        arrays["w"] += torch.randn(100, 100)
+        return 1, None
+
+    Federation({"w": torch.randn(100, 100)}, plugins=[Echo()]).round([0], train)
+    assert torch.equal(seen["client"], seen["server"])
+    assert not torch.equal(seen["client"], seen["exact"])
 
 
 @pytest.mark.parametrize("kind", ["Broadcast", "Download", "Update", "Receipt", "Aggregation"])
