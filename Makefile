@@ -32,11 +32,11 @@ reference: .venv/.dev
 
 .venv/.lab: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[lab]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[lab]'
 	touch $@
 
 .venv/.dev: .venv/.lab
-	$(BIN)/pip install --quiet --editable '.[lab,dev,flower,migrate]' 'flwr[simulation]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[lab,dev,flower,migrate]' 'flwr[simulation]'
 	touch $@
 
 include tests/fedml/fedml.mk

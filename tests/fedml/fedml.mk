@@ -11,7 +11,7 @@ test-fedml: .venv-fedml/.ready
 
 .venv-fedml/.ready: pyproject.toml tests/fedml/fedml.mk
 	$(FEDML_PYTHON) -m venv --upgrade-deps .venv-fedml
-	.venv-fedml/bin/pip install --quiet --editable '.[fedml,migrate]' pytest \
+	.venv-fedml/bin/pip install --quiet --no-compile --editable '.[fedml,migrate]' pytest \
 		'moto[s3]' flask flask-cors
 	tests/fedml/install-mosquitto .venv-fedml
 	touch $@
