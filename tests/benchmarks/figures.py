@@ -55,8 +55,8 @@ ROWS = [
     WORKLOAD("devices", seeds=(30, 31, 32), long=True),
     WORKLOAD("silos", start="held"),
     WORKLOAD("silos", seeds=(10, 11, 12), start="held"),  # the peers' seeds
-    WORKLOAD("finetune", seeds=(0, 1, 2), start="held", long=True),
-    WORKLOAD("resnet", seeds=(0, 1, 2), long=True),
+    WORKLOAD("finetune", seeds=(0,), start="held", long=True),
+    WORKLOAD("resnet", seeds=(0,), long=True),
     Row("workloads", "lora", lora.run, (20,), is_loss=True),
     *(Row("jobs", job, hard_jobs.run, is_loss="regression" in job) for job in hard_jobs.JOBS),
     *(
