@@ -12,6 +12,8 @@ from fedahp_plugins.policies.costs import Floats
 
 #: Learning curves run from nearly logarithmic to ones that level off at once.
 _POWERS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
+#: A longer history is sampled evenly, so that a round does not take longer as the run goes on.
+_THINNED_FROM = 1000
 
 
 def tolerance(score: float) -> float:
@@ -31,7 +33,8 @@ class Trend:
     @classmethod
     def fit(cls, scores: Sequence[Sequence[float]]) -> Trend:
         """To the last two thirds of [round, score] pairs: the first rounds follow other laws."""
-        rounds, values = np.array(scores[len(scores) // 3 :]).T
+        recent, stride = len(scores) - len(scores) // 3, 1 + len(scores) // _THINNED_FROM
+        rounds, values = np.array(scores[-1 : -1 - recent : -stride][::-1]).T
         curves, misfits = [], []
         for power in _POWERS:
             remaining = (rounds / rounds[-1]) ** -power
