@@ -6,6 +6,7 @@ what the whole model computes with those channels zeroed, so that is what we tes
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -66,11 +67,12 @@ class Probe:
         cut = self.layout.select(selection)
         try:
             self._load(cut, cut)
-            shapes, small = self._fingerprints()
+            layers: list[Tensor] = []
+            shapes, small = self._fingerprints(lambda output: layers.append(output.clone()))
             trains = not self._training_shapes or self._output_shapes(True) == self._training_shapes
             self._load(cut, self.layout)
             # Not the whole model's shapes: how much a detector finds depends on its weights.
-            padded_shapes, padded = self._fingerprints()
+            padded_shapes, padded = self._fingerprints(partial(_round_alike, iter(layers)))
             if shapes != padded_shapes or not trains:
                 return "removing channels changes the shape of the model's output"
             if not _agree(small, padded):
@@ -105,12 +107,16 @@ class Probe:
             self.model.eval()
 
     @torch.no_grad()
-    def _fingerprints(self) -> tuple[list[torch.Size], list[Tensor]]:
+    def _fingerprints(
+        self, after_layer: Callable[[Tensor], None]
+    ) -> tuple[list[torch.Size], list[Tensor]]:
         """The outputs' shapes; their values, and each layer's: a deep net can drown a fault."""
         seen: list[Tensor] = []
 
         def add_mass(dim: int, _: nn.Module, __: Any, output: Any) -> None:
-            seen.extend(tensor.abs().sum(dim) for tensor in tensors_in(output)[:1])
+            for tensor in tensors_in(output)[:1]:
+                seen.append(tensor.abs().sum(dim))
+                after_layer(tensor)
 
         hooks = []
         for module in self.model.modules():
@@ -163,6 +169,13 @@ def _varied(example: Tensor, dtype: torch.dtype, noise: torch.Generator) -> Tens
     if not example.is_floating_point():
         return example
     return (example if example.any() else torch.rand(example.shape, generator=noise)).to(dtype)
+
+
+def _round_alike(earlier: Iterator[Tensor], output: Tensor) -> None:
+    """Take on the other pass's rounding, which would flip near ties in a later sort or top-k."""
+    other = next(earlier, None)
+    if other is not None and not torch.equal(other, output) and _agree([other], [output]):
+        output.copy_(other)
 
 
 def _agree(first: list[Tensor], second: list[Tensor]) -> bool:

@@ -17,7 +17,9 @@ def pruned(model, *inputs, ratio=0.5):
     return server.model
 
 
-def test_a_detector_shrinks():
+@pytest.mark.parametrize("seed", range(4))
+def test_a_detector_shrinks(seed):
+    torch.manual_seed(seed)  # its boxes' scores nearly tie, so rounding can reorder them
     model, inputs = detector()
     small = pruned(model, *inputs)
     assert small.backbone[0].out_channels == small.backbone[2].out_channels == 8
