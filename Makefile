@@ -13,10 +13,12 @@ demo: .venv/.lab
 
 # The two environments are built and tested side by side.
 test:
-	$(MAKE) --jobs=2 --output-sync test-main test-fedml
+	$(MAKE) --jobs=3 --output-sync lint test-main test-fedml
 
-test-main: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/fedml --numprocesses=2 --dist=loadfile
+# Tests of real Flower processes are few, long and often wait. By default xdist would run them last.
+test-main: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/fedml --numprocesses=3 \
+		--dist=loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
