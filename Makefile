@@ -1,6 +1,8 @@
 PYTHON ?= python3
 DATA ?= data
 BIN := .venv/bin
+# pip compiles nothing, so modules are cached as they are imported. Else each process compiles torch.
+unexport PYTHONDONTWRITEBYTECODE
 # What also runs beside FedML, since it leans on numpy, which is 1.26 there.
 CORE_TESTS := tests/codec tests/core/test_arrays.py tests/core/test_start.py \
 	tests/core/test_stored_formats.py tests/policies/test_precision.py \
