@@ -5,8 +5,8 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 # What also runs beside FedML, since it leans on numpy, which is 1.26 there.
 CORE_TESTS := tests/codec tests/core/test_arrays.py tests/core/test_start.py \
-	tests/core/test_stored_formats.py tests/policies/test_equations.py tests/structure/test_local.py \
-	tests/policies/test_precision.py::test_every_client_holds_the_servers_model_through_prunes_and_restarts
+	tests/core/test_stored_formats.py tests/policies/test_precision.py \
+	tests/policies/test_equations.py tests/structure/test_local.py
 
 .PHONY: demo test test-main lint figures reference
 
