@@ -174,6 +174,7 @@ def _varied(example: Tensor, dtype: torch.dtype, noise: torch.Generator) -> Tens
 def _round_alike(earlier: Iterator[Tensor], output: Tensor) -> None:
     """Take on the other pass's rounding, which would flip near ties in a later sort or top-k."""
     other = next(earlier, None)
+    # An equal output may be an expanded view of a table, which cannot be written to.
     if other is not None and not torch.equal(other, output) and _agree([other], [output]):
         output.copy_(other)
 
