@@ -3,15 +3,20 @@
 JOB is `resnet` (the workload; DATA_DIR holds cifar10-jpeg) or `encoder`. ARMS, joined by commas:
 fedavg, target, narrow (uniformly, from the start), late (one cut; after fedavg), and on `resnet`
 fedahp-paper.
+
+`resnet` trains on a GPU if there is one, where a narrow model's step is no quicker. So a step of
+each shape is also timed on one core, and weighted by the examples that clients trained it on.
 """
 
 import ast
 import os
 import sys
 import time
+from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -33,14 +38,31 @@ class ResNet:
         data = Path(os.environ.get("DATA_DIR", "data"), "cifar10-jpeg")
         self.task = Task(workload("resnet", data=str(data)), seed)
         self.model, self.example = self.task.make_model(), self.task.example_inputs
-        self.cohort = self.task.cohort
+        self.test_labels = torch.from_numpy(self.task.test.labels)
+        self.cohort, self.paces = self.task.cohort, {}
 
     def train(self, client, model, number):
         shard = self.task.shard(client)
         return len(shard), self.task.trainer.train(model, shard, client, number)["loss"]
 
-    def test(self, model):
-        return self.task.trainer.evaluate(model, self.task.test)["accuracy"]
+    def pace(self, model):
+        """The time of a step on a processor, as a share of the whole model's. They take turns."""
+        shapes = tuple(weight.shape for weight in model.parameters())
+        if shapes not in self.paces:
+            trainer = replace(self.task.trainer, device="cpu")
+            pair = [ahp.copy_model(each).cpu() for each in (model, self.model)]
+            steps = [partial(trainer.train, each, self.task.test[:128], 0, 0) for each in pair]
+            times = [
+                [timeit(step, timer=time.process_time, number=1) for step in steps]
+                for _ in range(3)
+            ]
+            self.paces[shapes] = np.divide(*np.min(times, 0))
+        return self.paces[shapes]
+
+    @torch.no_grad()
+    def hits(self, model):
+        batches = self.task.trainer.inputs(self.task.test).split(250)
+        return torch.cat([model(batch).argmax(1).cpu() for batch in batches]) == self.test_labels
 
     def validate(self, model):
         return self.task.trainer.evaluate(model, self.task.validation)["accuracy"]
@@ -66,6 +88,7 @@ class Encoder:
         self.labels, self.seed = torch.arange(4).repeat_interleave(900), seed
         rng = np.random.default_rng(seed)
         self.held_out, rows = np.split(rng.permutation(len(texts)), [2000])
+        self.test_labels = self.labels[self.held_out]
         shards = partition(self.labels[rows].numpy(), 4, "dirichlet", 5.0, rng)
         self.shards = [rows[shard] for shard in shards]
         torch.manual_seed(seed)
@@ -94,10 +117,13 @@ class Encoder:
             optimizer.step()
         return len(shard), loss.item()
 
+    def pace(self, model):
+        return np.nan  # it trains on a processor, so the clock says it all
+
     @torch.no_grad()
-    def test(self, model):
+    def hits(self, model):
         logits = [model(**self.batch(rows)).logits for rows in np.split(self.held_out, 40)]
-        return (torch.cat(logits).argmax(1) == self.labels[self.held_out]).float().mean().item()
+        return torch.cat(logits).argmax(1) == self.test_labels
 
 
 def _summaries(package):
@@ -127,41 +153,43 @@ def cut_uniformly(model, job):
 class Arms:
     def __init__(self, job, seed):
         self.job, self.seed, self.late_round = job, seed, round(0.85 * job.rounds)
-        #: FedAvg's model before the late cut, and the training time until then.
+        #: FedAvg's model before the late cut, and what training took until then.
         self.branch = None
 
     def measure(self, arm):
-        job, model, first, training = self.job, self.job.model, 1, 0.0
+        job, model, first, spent = self.job, self.job.model, 1, Counter()
         options = {"method": arm if arm.startswith("fed") else "fedavg"}
         if arm == "target":
             options = {"target_flops": job.target}
         elif arm == "late":
-            (model, training), first = self.branch, self.late_round
+            (model, spent), first = self.branch, self.late_round
         if arm in ("narrow", "late"):
             model = cut_uniformly(model, job)
         config = ahp.Config(seed=self.seed, num_rounds=job.rounds, **options)
-        federation, accuracies = Federation(model, job.example, config), []
+        federation, tests = Federation(model, job.example, config), []
 
         def train(number, client, model):
-            nonlocal training
-            start = time.process_time()
-            result = job.train(client, model, number)
-            training += time.process_time() - start
-            return result
+            pace, start = job.pace(model), time.process_time()
+            examples, loss = job.train(client, model, number)
+            spent.update(seconds=time.process_time() - start, whole=examples, paced=pace * examples)
+            return examples, loss
 
         for number in range(first, job.rounds + 1):
             if arm == "fedavg" and number == self.late_round:
-                self.branch = ahp.copy_model(federation.model), training
+                self.branch = ahp.copy_model(federation.model), spent.copy()
             evaluate = job.validate if arm == "fedahp-paper" else None  # a target needs no score
             report = federation.round(job.cohort(number), partial(train, number), evaluate)
             if number > 0.9 * job.rounds:
                 model, start = ahp.copy_model(federation.model).eval(), time.process_time()
-                accuracies.append(job.test(model))
+                tests.append(job.hits(model).float())
                 inference = time.process_time() - start
         share = report.flops / count_flops(job.model, job.example).total
+        hits, labels = torch.stack(tests).mean(0), job.test_labels
+        recalls = (100 * labels.bincount(hits) / labels.bincount()).numpy().round(1)
         print(
-            f"{arm}, seed {self.seed}: accuracy {fmean(accuracies):.2%}, {share:.1%} of the FLOPs, "
-            f"training {training:.0f} s, test set {inference:.2f} s",
+            f"{arm}, seed {self.seed}: accuracy {hits.mean():.2%}, {share:.1%} of the FLOPs, "
+            f"training {spent['seconds']:.0f} s ({spent['paced'] / spent['whole']:.0%} by steps "
+            f"on one core), test set {inference:.2f} s, recalls {recalls}",
             flush=True,
         )
 
