@@ -33,7 +33,7 @@ FLEETS = {
     "resnet": {"fleet": "mixed", "model": f"{MODELS}:quarter_resnet18", "data": "cifar10"}
     | {"train_size": None, "validation_size": 1000, "test_size": 2000, "rounds": 40},
 }
-FLEETS["fleet"] = WORKLOADS["fleet"] | {"train_size": None, "test_size": None, "test_every": 1}
+FLEETS["fleet"] = WORKLOADS["fleet"] | {"train_size": None, "test_every": 1}
 ANSWERS = {
     "fedavg": {"method": "fedavg"},
     "longer": {"method": "fedavg"},  # for as many rounds as the others
