@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import count
 from statistics import fmean, pstdev
 
@@ -15,6 +16,7 @@ from fedahp_plugins import Run, hookimpl
 from fedahp_plugins.policies.allocation import least_widths, widths_that_save
 from fedahp_plugins.policies.costs import costs_of
 from fedahp_plugins.policies.paper_pruning import has_new_score
+from fedahp_plugins.policies.rare_classes import Beliefs
 from fedahp_plugins.policies.trend import Trend, tolerance
 from fedahp_plugins.values import State
 
@@ -23,6 +25,8 @@ _STEP = 0.8
 _MIN_GAIN = 0.02
 #: With more than this many tolerances still to be gained, a cut may cost less in proportion.
 _NEARLY_DONE = 10
+#: Moving the confidence in a rare class by this share costs as much as moving the score may.
+_RARE_TOLERANCE = 0.02
 
 
 class TrendPruning:
@@ -79,14 +83,15 @@ def _cut_what_is_not_missed(run: Run, state: State) -> bool:
     if run.evaluate is None or len(run.scores) < 2 * state.get("tried", 0):
         return False
     state["tried"] = len(run.scores)
-    best, spent, now, rise = None, 0.0, None, _rise_to_come(run, Trend.fit(run.scores))
+    best, spent, whole, rise = None, 0.0, None, _rise_to_come(run, Trend.fit(run.scores))
     for widths in steps(run):
-        now = run.score() if now is None else now
-        score = run.score(widths=widths)
+        now, beliefs = whole = whole or _score(run)
+        score, cut_beliefs = _score(run, widths)
         if now is None or score is None:
             break
         # A channel that matters a little now will matter more once the rest has been learned.
         cost = abs(score - now) * max(rise / (_NEARLY_DONE * tolerance(now) or math.inf), 1)
+        cost = max(cost, tolerance(now) * beliefs.move_to(cut_beliefs) / _RARE_TOLERANCE)
         if state.get("spent", 0) + max(spent, cost) > tolerance(now):
             break
         best, spent = widths, max(spent, cost)
@@ -94,6 +99,12 @@ def _cut_what_is_not_missed(run: Run, state: State) -> bool:
         return False
     state["spent"] = state.get("spent", 0) + spent
     return True
+
+
+def _score(run: Run, widths: dict[str, int] | None = None) -> tuple[float | None, Beliefs]:
+    """A loss needs no beliefs: it feels a class's confidence, and may not be a classifier's."""
+    beliefs, is_loss = Beliefs(), run.scores[-1][1] < 0
+    return run.score(widths=widths, within=nullcontext if is_loss else beliefs.watching), beliefs
 
 
 def _rise_to_come(run: Run, trend: Trend) -> float:
@@ -108,6 +119,9 @@ def _cut_on_a_plateau(run: Run, state: State) -> str | None:
     if trend.scatter / math.sqrt(run.config.guard_rounds) > tolerance(level):
         return "the score is too noisy to tell what a prune costs"
     widths = next(steps(run), None)
+    if widths and (state.get("rare") or _score(run)[1].has_rare):
+        state["rare"] = True
+        return "a class is so rare that the score would not show its loss"
     if widths is None or not run.narrow(widths):
         state["done"] = True
         return "no layer has a channel to spare within rho_total"

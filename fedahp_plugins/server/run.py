@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -217,11 +217,12 @@ class Run:
         regrown: bool = False,
         unheard: bool = False,
         widths: Mapping[str, int] | None = None,
+        within: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
     ) -> float | None:
         """Score a model now, as in `scores`; None if the server has no `evaluate`.
 
         It is the current model, or what `roll_back(before)`, `regrow(before)` or `narrow(widths)`
-        would make of it.
+        would make of it. `evaluate` runs in the context `within(model)`.
         """
         if self.evaluate is None:
             return None
@@ -232,7 +233,8 @@ class Run:
                 self._shared.regrow(old, unheard) if regrown else self._shared.adopt(old)
             if widths is not None:
                 self._shared.reshape(self._choose(widths)[0])
-            return score_of(as_metrics(self.evaluate(self._shared.view.copy())), self.config)
+            with within(model := self._shared.view.copy()):
+                return score_of(as_metrics(self.evaluate(model)), self.config)
         finally:
             if self._shared.version is not current:
                 self._shared.adopt(current)
