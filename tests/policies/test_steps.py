@@ -45,10 +45,12 @@ def test_a_slow_clients_data_counts_in_full_and_the_model_keeps_fedavgs_pace():
     assert got == pytest.approx(expected, rel=0.06)  # uncorrected, it would end near -0.6
 
 
-def test_it_is_stable_where_a_few_steps_already_converge():
-    fleet = Fleet(rate=0.9)
+@pytest.mark.parametrize("rate", [0.9, 1.99], ids=["converge", "overshoot"])
+def test_it_is_stable_and_does_not_ring_where_a_few_steps_go_far(rate):
+    fleet = Fleet(rate=rate)
     path = [fleet.round() for _ in range(40)]
     assert -30 < path[-1] == pytest.approx(path[-2], abs=0.1)
+    assert np.ptp(path[15:]) < 0.1
 
 
 def test_an_even_fleet_trains_exactly_as_without_the_option():

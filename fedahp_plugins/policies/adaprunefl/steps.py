@@ -54,19 +54,22 @@ def rescale(update: Update, received: Tensors, factor: float, unlabelled: bool) 
 def carry_on(run: Run, aggregation: Aggregation, common: float) -> None:
     """Momentum of 1 - `common`, under which each mean update moves the model by a full one's way.
 
+    The step is halfway between heavy ball's, which rings with each cohort's noise, and Nesterov's.
+    That is as far as it can look ahead and be stable at every curvature where FedAvg is.
     A rule of the user's own sets the step itself.
     """
     earlier = run.companions.pop(_MOMENTUM, {})
     rules = run.plugins_with("on_aggregate")
     if common == 1 or any(getattr(rule, "needs", None) != "nothing" for rule in rules):
         return
-    steps = run.companions[_MOMENTUM] = {}
+    velocities = run.companions[_MOMENTUM] = {}
     for slot in run.layout.with_role("trained"):
         old, mean = peek(aggregation.previous, slot.name), aggregation.weights[slot.name]
         if run.unlabelled and is_positive(mean):
             continue
-        if slot.name in earlier:
-            mean = aggregation.weights[slot.name] = mean.add(
-                earlier.pop(slot.name), alpha=1 - common
-            )
-        steps[slot.name] = mean - old
+        update, before = mean - old, earlier.pop(slot.name, None)
+        velocity = update if before is None else update.add(before, alpha=1 - common)
+        velocities[slot.name] = velocity
+        aggregation.weights[slot.name] = old.add(update, alpha=0.5).add_(
+            velocity, alpha=1 - common / 2
+        )
