@@ -1,7 +1,7 @@
 """What unordered pruning costs a rare class: `python -m tests.benchmarks.rare_class DATA_DIR`.
 
-Each digit of MNIST in turn is a fiftieth as common as the others, also in the score that steers pruning.
-The test set is balanced.
+Each digit of MNIST in turn is a fiftieth as common as the others, also in the score that
+steers pruning. The test set is balanced.
 """
 
 import sys

@@ -26,7 +26,7 @@ def final_width(counts, scores, cut_costs, scored):
     run = Federation(detectors(), (torch.eye(3),), config)
     for score in scores:
 
-        def evaluate(model, score=score, trained=run.model[0].out_features):  # noqa: B008
+        def evaluate(model, score=score, trained=run.model[0].out_features):
             scored(model)(inputs[torch.randperm(len(inputs))])
             return score - cut_costs * (model[0].out_features < trained)
 
